@@ -1,0 +1,240 @@
+"""One tolerant way in for text files, and one safe way out for every file."""
+
+import codecs
+import csv
+import hashlib
+import io
+import os
+import re
+import secrets
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from darkroast import limits
+from darkroast.errors import Error, Where, nearest, warn
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+@contextmanager
+def reading(path: PathLike) -> Iterator[IO[bytes]]:
+    """Open a file, turning the system's refusals into ours."""
+    try:
+        with open(path, "rb") as file:
+            yield file
+    except FileNotFoundError:
+        raise missing(path) from None
+    except IsADirectoryError:
+        raise Error("is a folder, but a file is needed", where=path) from None
+    except OSError as error:
+        raise Error(f"cannot be read: {error.strerror or error}", where=path) from error
+
+
+def missing(path: PathLike) -> Error:
+    folder = Path(path).parent
+    similar = nearest(Path(path).name, os.listdir(folder)[:2000]) if os.path.isdir(folder) else None
+    hint = f"did you mean {folder / similar}?" if similar else "check the path"
+    return Error("no such file", where=path, hint=hint)
+
+
+def read_bytes(path: PathLike, limit: int) -> bytes:
+    with reading(path) as file:
+        size = os.fstat(file.fileno()).st_size
+        limits.enforce(size, limit, "bytes", path)
+        # A pipe or a device reports no size.
+        content = file.read() if size else file.read(min(limit, 2**26) + 1)
+    limits.enforce(len(content), limit if size else min(limit, 2**26), "bytes", path)
+    return content
+
+
+def read_text(path: PathLike, limit: int = limits.TEXT_BYTES, *, shown: bool = False) -> str:
+    """A text file's content, with `\\n` line ends, however it was saved.
+
+    `shown` marks text that people will read, where a guess at a legacy code page is worth a word.
+    """
+    return decode(read_bytes(path, limit), path, shown=shown)
+
+
+def decode(content: bytes, where: Where, *, shown: bool = False) -> str:
+    encoding = next((name for mark, name in _MARKS if content.startswith(mark)), "utf-8")
+    if encoding == "utf-8" and len(content) >= 2 and content[:2].count(0) == 1:
+        encoding = "utf-16-le" if content[0] else "utf-16-be"
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError:
+        text = content.decode("cp1252", errors="replace")
+        if shown and "\0" not in text:
+            warn("is not UTF-8, and was read as Windows-1252", where=where, hint="save it as UTF-8")
+    if "\0" in text:
+        raise Error(
+            "is a binary file, but text is needed",
+            where=where,
+            hint="check the order of the arguments: the definition comes before the weights",
+        )
+    text = text.replace("\ufeff", "").replace("\xa0", " ").rstrip("\x1a")
+    return re.sub(r"\r+\n?", "\n", text) if "\r" in text else text
+
+
+def read_npy(path: PathLike) -> NDArray[Any]:
+    """A NumPy array of numbers. It is mapped, so a false header allocates nothing."""
+    with reading(path):
+        try:
+            array: NDArray[Any] = np.lib.format.open_memmap(os.fspath(path), "r")
+        except (ValueError, EOFError, SyntaxError, TypeError, OverflowError) as error:
+            raise Error(f"is not a NumPy array of numbers: {error}", where=path) from error
+    if array.dtype.kind not in "biuf":
+        raise Error(f"holds {array.dtype}, but numbers are needed", where=path)
+    return np.asarray(array)
+
+
+def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, stripped, each with its number."""
+    for number, line in enumerate(text.split("\n"), 1):
+        if stripped := line.strip():
+            yield number, stripped
+
+
+def unquote(text: str) -> str:
+    quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "\"'"
+    return text[1:-1] if quoted else text
+
+
+def locate(name: str, named_in: PathLike) -> str:
+    """Find a path that a file names: from the working directory, else from that file's folder.
+
+    The folders above it are tried last, since `data/obj.data` usually says `data/train.txt`.
+    A path that exists nowhere comes back as written.
+    """
+    name = os.path.expanduser(unquote(name.strip()))
+    spellings = [name, name.replace("\\", "/")] if "\\" in name else [name]
+    for spelling in spellings:
+        if os.path.exists(spelling):
+            return spelling
+    folder = os.path.dirname(os.fspath(named_in))
+    for base in (folder, os.path.join(folder, ".."), os.path.join(folder, "..", "..")):
+        for spelling in spellings:
+            if os.path.exists(candidate := os.path.join(base, spelling)):
+                return os.path.normpath(candidate)
+    return spellings[-1]
+
+
+def refuse_placeholder(start: bytes, path: PathLike) -> None:
+    """Refuse what a failed download leaves in the place of weights."""
+    head = start[:200].lstrip().lower()
+    if not start:
+        raise Error("is empty (0 bytes)", where=path, hint="download or copy it again")
+    if head.startswith(b"version https://git-lfs"):
+        raise Error("is a Git LFS pointer, not weights", where=path, hint="run git lfs pull")
+    if head.startswith((b"<!doctype", b"<html", b"<?xml", b"<head")):
+        raise Error(
+            "is an HTML page, not weights",
+            where=path,
+            hint="the download saved a web page; fetch the raw file instead",
+        )
+    if start.startswith((b"PK\x03\x04", b"\x1f\x8b\x08")):
+        raise Error(
+            "is an archive or a PyTorch checkpoint, not Darknet or Caffe weights",
+            where=path,
+            hint="unpack it, and give the weights file inside",
+        )
+
+
+def make_folder(path: PathLike) -> Path:
+    """Create a folder, and prove that files can be written in it."""
+    folder = Path(path)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        probe = folder / f".{secrets.token_hex(4)}.part"
+        probe.touch()
+        probe.unlink()
+    except OSError as error:
+        raise _unwritable(folder, error) from error
+    return folder
+
+
+@contextmanager
+def replacing(path: PathLike, *, durable: bool = True) -> Iterator[Path]:
+    """Yield a scratch path that takes the final name only once the block has written it whole."""
+    final = Path(path)
+    scratch = final.with_name(f".{final.name[:100]}.{secrets.token_hex(4)}.part")
+    try:
+        final.parent.mkdir(parents=True, exist_ok=True)
+        yield scratch
+        if durable:
+            with open(scratch, "rb+") as file:
+                os.fsync(file.fileno())
+        os.replace(scratch, final)
+    except OSError as error:
+        raise _unwritable(final, error) from error
+    finally:
+        if os.path.lexists(scratch):
+            scratch.unlink()
+
+
+@contextmanager
+def writing(path: PathLike, *, durable: bool = True) -> Iterator[IO[bytes]]:
+    """Open a file that appears whole or not at all."""
+    with replacing(path, durable=durable) as scratch, open(scratch, "wb") as file:
+        yield file
+
+
+def write_text(path: PathLike, text: str) -> None:
+    with writing(path, durable=False) as file:
+        file.write(text.encode(errors="replace"))
+
+
+def write_csv(path: PathLike, rows: Iterable[Sequence[object]]) -> None:
+    """Write a table whose text cells no spreadsheet takes for formulas."""
+    table = io.StringIO()
+    csv.writer(table, lineterminator="\n").writerows(
+        [
+            f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
+            for cell in row
+        ]
+        for row in rows
+    )
+    write_text(path, table.getvalue())
+
+
+def _unwritable(path: Path, error: OSError) -> Error:
+    return Error(
+        f"cannot be written: {error.strerror or error}",
+        where=path,
+        hint="free some space or choose another folder; what was saved before is untouched",
+    )
+
+
+def safe_name(name: str) -> str:
+    """A user's name as one harmless file name."""
+    return re.sub(r"[^\w.-]", "_", name).lstrip(".")[:120] or "_"
+
+
+def unique(name: str, taken: set[str], separator: str = "_") -> str:
+    """`name`, numbered if it is taken. The result joins `taken`."""
+    result, count = name, 1
+    while result in taken:
+        count += 1
+        result = f"{name}{separator}{count}"
+    taken.add(result)
+    return result
+
+
+def digest(path: PathLike) -> str:
+    checksum = hashlib.sha256()
+    with reading(path) as file:
+        while chunk := file.read(2**22):
+            checksum.update(chunk)
+    return checksum.hexdigest()
