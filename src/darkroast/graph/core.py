@@ -1,0 +1,189 @@
+"""The graph: nodes that are ONNX operators, each owned by one of the user's layers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from darkroast.errors import Place
+from darkroast.graph.dims import Shape, example, examples, product
+from darkroast.graph.heads import Head
+
+Array: TypeAlias = NDArray[Any]
+Filler: TypeAlias = Callable[[tuple[int, ...], np.random.Generator], Array]
+
+# Operators of our own, for what only training needs. Only the PyTorch engine runs them.
+#   TrainingBatchNorm  normalises by batch statistics, and updates the stored ones in place
+#   Uniform            random numbers from the run's own generator
+#   Callback           calls Python code
+# WithGradient(value, surrogate) is `value`, differentiated as if it were `surrogate`, or not at
+# all without one. Other engines see it as an identity.
+TORCH_ONLY = frozenset({"TrainingBatchNorm", "Uniform", "Callback"})
+
+# The share of training that is done: a constant 1, unless a solver feeds it.
+PROGRESS = "progress of training"
+
+
+@dataclass(frozen=True)
+class TensorType:
+    shape: Shape
+    dtype: str = "float32"
+
+
+@dataclass(frozen=True)
+class Node:
+    op: str
+    inputs: tuple[str, ...]  # "" skips an optional input
+    outputs: tuple[str, ...]
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    layer: int | None = None
+
+    @property
+    def body(self) -> Body | None:
+        return self.attrs.get("body")
+
+    def reads(self) -> Iterator[str]:
+        """Every value that the node needs, those that its body captures included."""
+        yield from filter(None, self.inputs)
+        if body := self.body:
+            local = {*body.inputs, *(name for node in body.nodes for name in node.outputs)}
+            yield from (name for node in body.nodes for name in node.reads() if name not in local)
+
+    def renamed(self, names: Mapping[str, str]) -> Node:
+        """The same node, reading other values."""
+        attrs = self.attrs
+        if body := self.body:
+            nodes = tuple(node.renamed(names) for node in body.nodes)
+            attrs = {**attrs, "body": replace(body, nodes=nodes)}
+        return replace(self, inputs=tuple(names.get(n, n) for n in self.inputs), attrs=attrs)
+
+
+@dataclass(frozen=True)
+class Body:
+    """One step of a Scan."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    nodes: tuple[Node, ...]
+
+
+@dataclass
+class Param:
+    """A stored array, in its file's own layout, and how a solver treats it."""
+
+    shape: tuple[int, ...]
+    fill: Filler
+    role: str = "weights"  # or bias, scale, mean, variance, count
+    rate: float = 1.0
+    decay: float = 1.0
+    frozen_until: float = 0  # the update before which it gets no gradient
+    paused_until: float = 0  # the update before which it does not change at all
+    bound: float | None = None
+
+    @property
+    def size(self) -> int:
+        return example(product(self.shape))
+
+    @property
+    def is_statistic(self) -> bool:
+        return self.role in ("mean", "variance", "count")
+
+
+@dataclass(frozen=True)
+class Port:
+    """A value, under the name that the user knows it by."""
+
+    name: str
+    value: str
+
+
+@dataclass
+class Layer:
+    name: str
+    type: str
+    place: Place
+    inputs: list[Port] = field(default_factory=list)
+    outputs: list[Port] = field(default_factory=list)
+    params: list[str] = field(default_factory=list)
+    param_shapes: list[tuple[int, ...]] = field(default_factory=list)  # as this layer sees them
+    taps: dict[str, str] = field(default_factory=dict)  # values inside the layer, for dumps
+
+
+@dataclass(frozen=True)
+class State:
+    """A recurrent state: zero at first, then what the previous run left in `final`."""
+
+    initial: str
+    final: str
+
+
+@dataclass(frozen=True)
+class LabelRange:
+    count: int
+    ignored: int | None = None
+
+    def first_outside(self, labels: Array) -> int | None:
+        """The flat position of the first label that is out of range."""
+        outside = ~((labels > -1) & (labels < self.count)) & (labels != self.ignored)
+        return int(outside.argmax()) if outside.any() else None
+
+
+@dataclass
+class Graph:
+    nodes: list[Node] = field(default_factory=list)
+    types: dict[str, TensorType] = field(default_factory=dict)
+    inputs: dict[str, str] = field(default_factory=dict)  # the user's name -> value
+    outputs: dict[str, str] = field(default_factory=dict)
+    constants: dict[str, Array] = field(default_factory=dict)
+    params: dict[str, Param] = field(default_factory=dict)  # in the file's order
+    layers: list[Layer] = field(default_factory=list)
+    states: list[State] = field(default_factory=list)
+    heads: list[Head] = field(default_factory=list)
+    losses: dict[str, float] = field(default_factory=dict)  # value -> weight of its sum
+    labels: dict[str, LabelRange] = field(default_factory=dict)  # inputs that are used as indices
+
+    def copy(self) -> Graph:
+        """A graph to rewrite. Arrays, layers and parameters are shared, and stay as they are."""
+        return replace(
+            self,
+            nodes=list(self.nodes),
+            types=dict(self.types),
+            inputs=dict(self.inputs),
+            outputs=dict(self.outputs),
+            constants=dict(self.constants),
+            params=dict(self.params),
+        )
+
+    def shape(self, value: str) -> tuple[int, ...]:
+        return examples(self.types[value].shape)
+
+    def named_values(self) -> dict[str, str]:
+        """What can be asked for by name. A name written more than once means its last value."""
+        ports = (port for layer in self.layers for port in layer.outputs)
+        return {**self.inputs, **{port.name: port.value for port in ports}}
+
+    def all_nodes(self) -> Iterator[Node]:
+        for node in self.nodes:
+            yield node
+            if body := node.body:
+                yield from body.nodes
+
+    def describe(self, node: Node) -> str:
+        if node.layer is None:
+            return node.op
+        layer = self.layers[node.layer]
+        return f"layer {layer.name} ({layer.type}, {layer.place})"
+
+    def flops(self, node: Node) -> int:
+        """Twice the multiply-adds of a node, for the whole batch."""
+        if body := node.body:
+            return self.shape(node.inputs[-1])[0] * sum(map(self.flops, body.nodes))
+        if node.op not in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
+            return 0
+        x, weights, y = map(self.shape, (*node.inputs[:2], node.outputs[0]))
+        terms = product(weights[1:]) if node.op.startswith("Conv") else x[-1]
+        return 2 * example(terms * product(x if node.op == "ConvTranspose" else y))

@@ -1,0 +1,128 @@
+"""What a network's last layers mean, as plain data. `losses` trains it, `detection` decodes it."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+
+@dataclass(frozen=True)
+class Tree:
+    """A hierarchy of classes. Consecutive classes with one parent compete in one softmax."""
+
+    parents: tuple[int, ...]
+
+    def groups(self) -> list[range]:
+        starts = [i for i, p in enumerate(self.parents) if i == 0 or p != self.parents[i - 1]]
+        return [range(a, b) for a, b in zip(starts, [*starts[1:], len(self.parents)])]
+
+
+@dataclass(frozen=True)
+class Suppression:
+    """How overlap is measured for NMS: IoU, less the centres' relative distance to this power."""
+
+    distance_power: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Head:
+    layer: str
+    source: str  # the value that receives the loss's gradient
+    output: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class BoxHead(Head):
+    classes: int
+    suppression: Suppression = Suppression()
+    class_map: tuple[int, ...] | None = None  # renumbers the truth's classes
+
+
+@dataclass(frozen=True, kw_only=True)
+class YoloHead(BoxHead):
+    """YOLOv3 and later. Anchors are in input pixels."""
+
+    anchors: tuple[tuple[float, float], ...]
+    mask: tuple[int, ...]
+    gaussian: bool = False
+    point: int = 0  # what x and y locate: the centre (0), top left (-1) or bottom right (1)
+    scale_x_y: float = 1.0
+    new_coords: bool = False
+    paddle_loss: bool = False
+    ignore_thresh: float = 0.5
+    ignore_needs_class: bool = True
+    truth_thresh: float = 1.0
+    iou_loss: str = "mse"
+    iou_thresh: float = 1.0
+    iou_thresh_kind: str = "iou"
+    box_deltas_add: bool = True
+    iou_normalizer: float = 0.75
+    obj_normalizer: float = 1.0
+    cls_normalizer: float = 1.0
+    uc_normalizer: float = 1.0
+    delta_normalizer: float = 1.0
+    max_delta: float = float("inf")
+    label_smooth_eps: float = 0.0
+    focal_loss: bool = False
+    objectness_smooth: bool = False
+    detailed_cost: bool = True
+    class_multipliers: tuple[float, ...] | None = None
+
+    @property
+    def box_entries(self) -> int:
+        return 8 if self.gaussian else 4
+
+    @property
+    def entries(self) -> int:
+        return self.box_entries + 1 + self.classes
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegionHead(BoxHead):
+    """YOLOv2. Anchors are in grid cells; `activated` is (N, anchors, 5 + classes, H, W)."""
+
+    activated: str
+    anchors: tuple[tuple[float, float], ...]
+    tree: Tree | None = None
+    tree_descends: bool = False
+    thresh: float = 0.5
+    coord_scale: float = 1.0
+    object_scale: float = 1.0
+    noobject_scale: float = 1.0
+    class_scale: float = 1.0
+    rescore: bool = False
+    bias_match: bool = False
+    focal_loss: bool = False
+    favours_small_boxes: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class GridHead(BoxHead):
+    """YOLOv1: a flat row of classes, confidences and boxes for side x side cells."""
+
+    side: int
+    boxes: int
+    sqrt: bool = False
+    rescore: bool = False
+    coord_scale: float = 1.0
+    object_scale: float = 1.0
+    noobject_scale: float = 1.0
+    class_scale: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowsHead(Head):
+    """SSD: finished rows of image, class, score, x1, y1, x2, y2."""
+
+    classes: int
+
+
+CostKind: TypeAlias = Literal["softmax", "logistic", "sse", "masked", "smooth", "l1", "seg", "wgan"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CostHead(Head):
+    """A classification or regression loss on `source`."""
+
+    kind: CostKind
+    scale: float = 1.0
+    background_scale: float = 1.0
+    tree: Tree | None = None
