@@ -1,0 +1,1 @@
+"""Boxes: their geometry, decoding, suppression and scoring."""

@@ -1,0 +1,1 @@
+"""Reading, fitting and drawing pictures."""

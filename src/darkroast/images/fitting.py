@@ -1,0 +1,119 @@
+"""Turning a picture into a network's input, as each original does."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from darkroast.images.reading import Pixels
+
+Fit: TypeAlias = Literal["stretch", "letterbox", "crop", "own"]
+Size: TypeAlias = tuple[int, int]  # width, height
+
+LETTERBOX_GREY = 0.5
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """The input is (fitted pixels from 0 to 255 - mean) * scale."""
+
+    fit: Fit = "stretch"
+    aligned_corners: bool = True  # Darknet's bilinear; otherwise OpenCV's
+    bgr: bool = False
+    mean: Pixels | None = None  # (channels, 1, 1) or a whole picture, in the input's channel order
+    scale: float = 1 / 255
+
+    def apply(self, pixels: Pixels, size: Size) -> Pixels:
+        """The (channels, height, width) float32 input."""
+        planes = self._fitted(pixels, size)
+        if self.bgr and len(planes) >= 3:
+            planes = planes[[2, 1, 0, *range(3, len(planes))]]
+        if self.mean is not None:
+            planes -= self.mean if self.mean[0].size == 1 else centre_crop(self.mean, size)
+        planes *= np.float32(self.scale)
+        return planes
+
+    def _fitted(self, pixels: Pixels, size: Size) -> Pixels:
+        source = pixels.shape[1], pixels.shape[0]
+        width, height = size
+        if self.fit == "crop":
+            # A mean picture tells the size that the training pictures were cropped from.
+            if self.mean is not None and self.mean[0].size > 1:
+                cover = self.mean.shape[2], self.mean.shape[1]
+            else:
+                cover = _covering(source, size)
+            return centre_crop(self._resized(pixels, cover), size).copy()
+        if self.fit == "letterbox":
+            inner_width, inner_height = inner = letterbox_size(source, size)
+            top, left = (height - inner_height) // 2, (width - inner_width) // 2
+            canvas = np.full((pixels.shape[2], height, width), LETTERBOX_GREY * 255, np.float32)
+            canvas[:, top : top + inner_height, left : left + inner_width] = self._resized(
+                pixels, inner
+            )
+            return canvas
+        return self._resized(pixels, size)
+
+    def _resized(self, pixels: Pixels, size: Size) -> Pixels:
+        planes = resize(pixels, size, aligned_corners=self.aligned_corners)
+        return planes if pixels.dtype == np.uint8 else planes * np.float32(255)
+
+    def zoom(self, source: Size, size: Size) -> tuple[float, float]:
+        """How much wider and higher the input is than the picture inside it."""
+        inner = letterbox_size(source, size) if self.fit == "letterbox" else size
+        return size[0] / inner[0], size[1] / inner[1]
+
+
+def letterbox_size(source: Size, size: Size) -> Size:
+    (w, h), (width, height) = source, size
+    if width * h < height * w:
+        return width, max(1, h * width // w)
+    return max(1, w * height // h), height
+
+
+def _covering(source: Size, size: Size) -> Size:
+    (w, h), (width, height) = source, size
+    return (width, h * width // w) if width * h > height * w else (w * height // h, height)
+
+
+def centre_crop(planes: Pixels, size: Size) -> Pixels:
+    width, height = size
+    top, left = (planes.shape[1] - height) // 2, (planes.shape[2] - width) // 2
+    return planes[:, top : top + height, left : left + width]
+
+
+@lru_cache(maxsize=64)
+def _taps(source: int, target: int, aligned_corners: bool) -> tuple[Pixels, Pixels, Pixels]:
+    """For each target pixel: the two source pixels, and the second one's weight."""
+    if not aligned_corners:
+        position = ((np.arange(target) + 0.5) * source / target - 0.5).clip(0, source - 1)
+    else:
+        # In float32, as Darknet, but the last pixel is exact: there its rounding blackens a row.
+        step = np.float32(source - 1) / np.float32(max(target - 1, 1))
+        position = np.arange(target, dtype=np.float32) * step
+        position[-1] = source - 1
+    first = position.astype(np.intp)
+    return first, np.minimum(first + 1, source - 1), (position - first).astype(np.float32)
+
+
+def resize(pixels: Pixels, size: Size, *, aligned_corners: bool) -> Pixels:
+    """Bilinear, without antialiasing, from (H, W, C) to new (C, H, W) float32 in the same units."""
+    if size == (pixels.shape[1], pixels.shape[0]):
+        return pixels.transpose(2, 0, 1).astype(np.float32, order="C")
+    top, bottom, down = _taps(pixels.shape[0], size[1], aligned_corners)
+    left, right, across = _taps(pixels.shape[1], size[0], aligned_corners)
+    channels = pixels.shape[2]
+    flat, plane = pixels.reshape(len(pixels), -1), np.arange(channels)[:, None]
+    # Picking before converting keeps the arithmetic to the target's size, not the source's.
+    columns = np.concatenate([left * channels + plane, right * channels + plane]).ravel()
+    corners = flat[np.concatenate([top, bottom])].take(columns, axis=1).astype(np.float32)
+    upper, lower = corners.reshape(2, size[1], 2, channels, size[0])
+    lower -= upper
+    lower *= down[:, None, None, None]
+    upper += lower
+    result = np.empty((channels, size[1], size[0]), np.float32)
+    by_row = result.transpose(1, 0, 2)
+    np.subtract(upper[:, 1], upper[:, 0], out=by_row)
+    by_row *= across
+    by_row += upper[:, 0]
+    return result
