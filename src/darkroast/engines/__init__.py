@@ -1,0 +1,17 @@
+"""Running a graph."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from darkroast.graph.core import Array
+
+Runner: TypeAlias = Callable[[Mapping[str, Array]], dict[str, Array]]
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    engine: str = "auto"
+    device: str = "cpu"
+    threads: int | None = None
+    optimize: str = "speed"  # or "startup", or "none"

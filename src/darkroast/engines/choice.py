@@ -1,0 +1,72 @@
+"""Choosing an engine for a graph, and readying the graph for it."""
+
+import importlib.util
+from dataclasses import replace
+
+from darkroast.engines import EngineOptions, Runner
+from darkroast.errors import Error, one_of, require_torch
+from darkroast.graph.core import TORCH_ONLY, Graph
+from darkroast.graph.weights import Weights
+from darkroast.passes.structure import drop_gradients
+
+ENGINES = ("auto", "onnxruntime", "openvino", "torch")
+OPTIMIZATIONS = ("speed", "startup", "none")
+# OpenVINO loses the state of some loops, and its region and NMS operators follow other rules.
+# A graph that has one of them runs on ONNX Runtime.
+_NOT_FOR_OPENVINO = ("Scan", "MaxRoiPool", "NonMaxSuppression")
+
+
+def checked(options: EngineOptions) -> EngineOptions:
+    """Refuse options that cannot work here, before any work is done."""
+    one_of("engine", options.engine, ENGINES)
+    one_of("optimize", options.optimize, OPTIMIZATIONS)
+    if options.threads is not None and options.threads < 1:
+        raise Error(f"threads is {options.threads}, but at least 1 is needed")
+    if options.device != "cpu":
+        one_of("device", options.device.partition(":")[0], ("cpu", "cuda"))
+        if options.engine not in ("auto", "torch"):
+            raise Error(
+                f"the {options.engine} engine runs on the CPU, not on {options.device}",
+                hint="leave the engine out, or choose torch",
+            )
+        options = replace(options, engine="torch")
+    if options.engine == "torch":
+        require_torch("the torch engine")
+        from darkroast.engines.pytorch.devices import find_device
+
+        find_device(options.device)
+    if options.engine == "openvino":
+        from darkroast.engines.openvino import import_openvino
+
+        import_openvino()
+    return options
+
+
+def prepare(graph: Graph, weights: Weights, options: EngineOptions, *, cache: bool) -> Runner:
+    """Compile a graph. With `cache`, the optimised model is kept on disk for later processes."""
+    graph = drop_gradients(graph)
+    special = next((node for node in graph.all_nodes() if node.op in TORCH_ONLY), None)
+    if special and options.engine != "torch":
+        if options.engine != "auto":
+            raise Error(
+                f"{graph.describe(special)} runs only on the torch engine",
+                hint="leave the engine out, or choose torch",
+            )
+        require_torch(graph.describe(special))
+    if special or options.engine == "torch":
+        from darkroast.engines.pytorch.runner import TorchRunner
+
+        return TorchRunner(graph, weights, options)
+    if options.engine == "openvino" and not any(
+        node.op in _NOT_FOR_OPENVINO for node in graph.nodes
+    ):
+        from darkroast.engines.openvino import compile_openvino
+
+        return compile_openvino(graph, weights, options)
+    from darkroast.engines.onnxruntime import compile_onnxruntime
+
+    return compile_onnxruntime(graph, weights, options, cache=cache)
+
+
+def is_installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None

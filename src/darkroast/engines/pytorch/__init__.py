@@ -1,0 +1,1 @@
+"""The PyTorch engine: an interpreter of our graphs, differentiated by autograd."""

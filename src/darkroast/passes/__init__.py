@@ -1,0 +1,1 @@
+"""Functions from graph to graph that keep the outputs."""

@@ -1,0 +1,42 @@
+"""Faster forms of Mish, which opset 17 spells as three nodes."""
+
+from collections.abc import Callable
+
+from darkroast.graph import emit
+from darkroast.graph.builder import Builder, Value
+from darkroast.graph.core import Graph, Node
+from darkroast.passes.structure import producers, rewrite
+
+
+def fuse_mish(graph: Graph) -> Graph:
+    """One node, for PyTorch, which then keeps one tensor for the backward pass in place of three."""
+    return _replace_mish(graph, lambda x: emit.unary("Mish", x))
+
+
+def cheapen_mish(graph: Graph) -> Graph:
+    """One sigmoid, which ONNX Runtime vectorises, in place of a softplus, which it does not."""
+
+    def mish(x: Value) -> Value:
+        # With s = sigmoid(x) and t = s(2 - s): tanh(softplus(x)) = t / (2 - t).
+        s = emit.sigmoid(x)
+        t = s * (2 - s)
+        return x * t / (2 - t)
+
+    return _replace_mish(graph, mish)
+
+
+def _replace_mish(graph: Graph, form: Callable[[Value], Value]) -> Graph:
+    made_by = producers(graph)
+
+    def argument(value: str, op: str) -> str:
+        node = made_by.get(value)
+        return node.inputs[0] if node and node.op == op else ""
+
+    def rule(net: Builder, node: Node) -> Value | None:
+        if node.op != "Mul":
+            return None
+        x, gate = made_by[node.outputs[0]].inputs
+        is_mish = argument(argument(gate, "Tanh"), "Softplus") == x
+        return form(net.value(node.inputs[0])) if is_mish else None
+
+    return rewrite(graph, rule)
