@@ -1,0 +1,1 @@
+"""The losses of detection and classification heads, on PyTorch."""

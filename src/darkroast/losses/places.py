@@ -1,0 +1,113 @@
+"""Writing to a head's predictions in Darknet's order, without a loop and without leaving the device.
+
+Darknet visits the truths one by one, and a later write to a place replaces an earlier one. Here
+all visits happen at once: each names its place, and the ones that do not count name a spare place.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from darkroast.detection.boxes import area, iou, to_corners
+from darkroast.graph.heads import BoxHead
+
+_PAIRS_AT_ONCE = 2**17
+
+
+@dataclass(frozen=True)
+class Truth:
+    """Padded lists of boxes, (N, B, ...). Padding is given a harmless box and class."""
+
+    boxes: Tensor
+    classes: Tensor
+    real: Tensor
+
+    @classmethod
+    def read(cls, rows: Tensor, head: BoxHead) -> "Truth":
+        labels = rows[..., 4].long()
+        if head.class_map:
+            table = torch.tensor(head.class_map, device=rows.device)
+            labels = table[labels.clamp(0, len(table) - 1)]
+        listed = (rows[..., 0] != 0).cumprod(1).bool()  # a list ends at the first x of 0
+        real = listed & (labels >= 0) & (labels < head.classes) & (rows[..., 2:4] > 0).all(-1)
+        return cls(torch.where(real[..., None], rows[..., :4], 0.5), labels * real, real)
+
+
+def grid_cells(height: int, width: int, like: Tensor) -> Tensor:
+    """The column and row of each cell, as (H, W, 2)."""
+    rows, columns = (torch.arange(n, dtype=like.dtype, device=like.device) for n in (height, width))
+    return torch.stack(torch.meshgrid(columns, rows, indexing="xy"), -1)
+
+
+def cell_of(points: Tensor, height: int, width: int) -> tuple[Tensor, Tensor]:
+    """The column and row that hold each point. One on the far edge belongs to the last cell."""
+    column = (points[..., 0] * width).long().clamp(0, width - 1)
+    return column, (points[..., 1] * height).long().clamp(0, height - 1)
+
+
+def best_overlap(predictions: Tensor, truths: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
+    """For predictions (N, P, 4): the best IoU with a real truth of the same picture, and which."""
+    truths = truths * real[..., None]  # a box of no size overlaps nothing
+    # With the coordinates first in memory, and a cache's worth at a time, the CPU vectorises.
+    planes = predictions.permute(2, 0, 1).contiguous().permute(1, 2, 0)
+    pictures = _pictures_at_once(predictions, truths)
+    found = [
+        iou(some_truths[:, :, None], some[:, None]).nan_to_num_(0).max(1)
+        for some, some_truths in zip(planes.split(pictures), truths.split(pictures))
+    ]
+    return torch.cat([best.values for best in found]), torch.cat([best.indices for best in found])
+
+
+def visit_order(places: Tensor, count: int, which: str) -> Tensor:
+    """Whether each visit is the first (`amin`) or the last (`amax`) to its place, of `count`."""
+    order = torch.arange(len(places), device=places.device)
+    chosen = order.new_zeros(count).scatter_reduce(0, places, order, which, include_self=False)
+    return chosen[places] == order
+
+
+def write_last(target: Tensor, places: Tensor, values: Tensor) -> None:
+    """Write rows in order. The last row of `target` is the spare."""
+    spare = len(target) - 1
+    target[torch.where(visit_order(places, len(target), "amax"), places, spare)] = values
+
+
+def with_spare(values: Tensor) -> Tensor:
+    return torch.cat([values, values.new_zeros(1, *values.shape[1:])])
+
+
+def compact(wanted: Tensor, *columns: Tensor) -> list[Tensor]:
+    """Drop the visits that do not count, where that costs no synchronisation: on the CPU."""
+    return [column[wanted] for column in columns] if wanted.is_cpu else list(columns)
+
+
+def focal_factor(p: Tensor) -> Tensor:
+    return 0.5 * (1 - p) * (1 - p - 2 * p * (p + 1e-15).log())
+
+
+def overlaps_any(predictions: Tensor, truths: Tensor, real: Tensor, threshold: float) -> Tensor:
+    """Whether `best_overlap` is over the threshold, in a third of the arithmetic."""
+    if threshold < 0:
+        return torch.ones_like(predictions[..., 0], dtype=torch.bool)
+    if truths.is_cpu:  # drop the padding that every picture has
+        used = real.any(0)
+        truths, real = truths[:, used], real[:, used]
+    if not truths.shape[1]:
+        return torch.zeros_like(predictions[..., 0], dtype=torch.bool)
+    # IoU > t exactly where the intersection exceeds t / (1 + t) of the two areas together.
+    share = threshold / (1 + threshold)
+    corners = to_corners(predictions).permute(0, 2, 1).contiguous()[:, :, None]
+    true_corners = to_corners(truths).permute(0, 2, 1).contiguous()[..., None]
+    true_bars = torch.where(real, area(truths) * share, torch.inf)[..., None]
+    pictures = _pictures_at_once(predictions, truths)
+    best = []
+    for own, true, bar in zip(*(x.split(pictures) for x in (corners, true_corners, true_bars))):
+        shared = torch.minimum(own[:, 2:], true[:, 2:]).sub_(torch.maximum(own[:, :2], true[:, :2]))
+        best.append(torch.addcmul(-bar, shared[:, 0].clamp_(min=0), shared[:, 1]).amax(1))
+    result: Tensor = torch.cat(best) > area(predictions) * share
+    return result
+
+
+def _pictures_at_once(predictions: Tensor, truths: Tensor) -> int:
+    pairs = truths.shape[1] * predictions.shape[1]
+    return max(1, _PAIRS_AT_ONCE // pairs) if predictions.is_cpu else len(predictions)

@@ -1,0 +1,219 @@
+"""The delta of `[yolo]` and `[Gaussian_yolo]`: minus the gradient for the head's input."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from darkroast.detection.boxes import OVERLAPS, area, best_anchor, centred, giou, iou
+from darkroast.graph.heads import YoloHead
+from darkroast.losses import places
+from darkroast.losses.box_deltas import iou_delta
+from darkroast.losses.places import Truth
+
+_CONFIDENT_CLASS = 0.25
+
+
+@dataclass(frozen=True)
+class _Visits:
+    """Truths handed to predictions, in Darknet's order."""
+
+    place: Tensor
+    box: Tensor
+    label: Tensor
+    is_assignment: Tensor  # by anchor shape, as opposed to by the prediction's own overlap
+    moves_box: Tensor
+    class_target: Tensor  # replaces the label's own target where it is not NaN
+
+
+def yolo_delta(
+    head: YoloHead, output: Tensor, rows: Tensor, input_size: tuple[int, int]
+) -> tuple[Tensor, Tensor]:
+    """The delta, and the cost that Darknet reports. `input_size` is the width and height."""
+    return _Loss(head, output, Truth.read(rows, head), input_size).run()
+
+
+class _Loss:
+    def __init__(
+        self, head: YoloHead, output: Tensor, truth: Truth, input_size: tuple[int, int]
+    ) -> None:
+        self.head, self.truth = head, truth
+        self.batch, _, self.height, self.width = output.shape
+        self.grid = output.new_tensor([self.width, self.height])
+        self.anchors = output.new_tensor(head.anchors) / output.new_tensor(input_size)
+        self.mask = torch.tensor(head.mask, device=output.device)
+        # One row for each place: by picture, cell and anchor. The last row is a spare.
+        by_place = output.permute(0, 2, 3, 1).reshape(-1, head.entries)
+        self.spare = len(by_place)
+        values = places.with_spare(by_place)
+        self.box, self.objectness = values[:, : head.box_entries], values[:, head.box_entries]
+        self.classes = values[:, head.box_entries + 1 :]
+        self.coordinates = self.box[:, ::2] if head.gaussian else self.box
+        cells = places.grid_cells(self.height, self.width, output)[:, :, None]
+        priors = torch.cat(torch.broadcast_tensors(cells, self.anchors[self.mask]), -1)
+        self.priors = torch.cat(
+            [priors.reshape(-1, 4).repeat(self.batch, 1), output.new_ones(1, 4)]
+        )
+        self.predicted = self._decode()
+        self.multipliers = output.new_tensor(head.class_multipliers or [1.0] * head.classes)
+        self.delta = torch.zeros_like(values)
+
+    def _decode(self) -> Tensor:
+        offset, size = self.coordinates[:, :2], self.coordinates[:, 2:]
+        size = (4 * size**2 if self.head.new_coords else size.exp()) * self.priors[:, 2:]
+        return torch.cat(
+            [(offset + self.priors[:, :2]) / self.grid - size * self.head.point / 2, size], 1
+        )
+
+    def run(self) -> tuple[Tensor, Tensor]:
+        head, split = self.head, self.head.box_entries
+        groups = [*self._judge_every_prediction(), self._assign()]
+        visits = _Visits(
+            *(torch.cat(column) for column in zip(*(vars(g).values() for g in groups)))
+        )
+        self._objectness_of_assignments(visits)
+        self._class_deltas(visits)
+        self._box_deltas(visits)
+        if head.gaussian or head.iou_thresh < 1:
+            # A box that several classes claim moves by their mean.
+            touched = self.delta[visits.place]
+            claims = (touched[:, split + 1 :] > 0).sum(1).clamp(min=1)
+            divisor = claims if head.gaussian else torch.where(touched[:, split] != 0, claims, 1)
+            self.delta[visits.place, :split] = touched[:, :split] / divisor[:, None]
+        delta = self.delta[:-1]
+        shaped = delta.view(self.batch, self.height, self.width, -1).permute(0, 3, 1, 2)
+        return shaped * head.delta_normalizer, self._cost(delta, visits)
+
+    def _judge_every_prediction(self) -> list[_Visits]:
+        """Everything is background, unless it already overlaps a truth well."""
+        head, truth, p = self.head, self.truth, self.objectness[:-1]
+        best, which = places.best_overlap(
+            self.predicted[:-1].view(self.batch, -1, 4), truth.boxes, truth.real
+        )
+        picture = torch.arange(self.batch, device=p.device)[:, None]
+        best, which = best.flatten(), (which + picture * truth.real.shape[1]).flatten()
+        ignored = best > head.ignore_thresh
+        if head.ignore_needs_class:
+            ignored &= self.classes[:-1].amax(1) > _CONFIDENT_CLASS
+        promoted = best > head.truth_thresh
+        smooth = head.objectness_smooth
+        target = torch.where(ignored, (best**2 if head.gaussian else best) if smooth else p, 0)
+        target = torch.where(promoted, best**2 if smooth else 1, target)
+        self.delta[:-1, head.box_entries] = head.obj_normalizer * (target - p)
+
+        def visits(chosen: Tensor, *, moves_box: bool) -> _Visits:
+            place = torch.where(chosen, torch.arange(self.spare, device=p.device), self.spare)
+            place, index, overlap = places.compact(chosen, place, which, best)
+            no = torch.zeros_like(place, dtype=torch.bool)
+            target = overlap**2 if smooth and moves_box else torch.full_like(overlap, math.nan)
+            box, label = truth.boxes.flatten(0, 1)[index], truth.classes.flatten()[index]
+            return _Visits(place, box, label, no, ~no if moves_box else no, target)
+
+        groups = [visits(ignored, moves_box=False)] if head.gaussian and smooth else []
+        return groups + ([visits(promoted, moves_box=True)] if head.truth_thresh < 1 else [])
+
+    def _assign(self) -> _Visits:
+        """Give each truth to its best anchor, and to others that fit it well enough."""
+        head, truth = self.head, self.truth
+        sizes, slots = truth.boxes[..., 2:], torch.arange(len(head.mask), device=self.mask.device)
+        chosen = best_anchor(sizes, self.anchors)[..., None] == self.mask
+        if head.iou_thresh < 1:
+            fit = OVERLAPS[head.iou_thresh_kind](
+                centred(self.anchors[self.mask]), centred(sizes)[:, :, None]
+            )
+            chosen |= fit > head.iou_thresh
+        chosen &= truth.real[..., None]
+        column, row = places.cell_of(self._located(truth.boxes), self.height, self.width)
+        picture = torch.arange(self.batch, device=row.device)[:, None]
+        place = ((picture * self.height + row) * self.width + column)[..., None] * len(
+            slots
+        ) + slots
+        place, box, label = places.compact(
+            chosen.flatten(),
+            torch.where(chosen, place, self.spare).flatten(),
+            truth.boxes.flatten(0, 1).repeat_interleave(len(slots), 0),
+            truth.classes.flatten().repeat_interleave(len(slots)),
+        )
+        yes = torch.ones_like(place, dtype=torch.bool)
+        return _Visits(place, box, label, yes, yes, torch.full_like(box[:, 0], math.nan))
+
+    def _located(self, boxes: Tensor) -> Tensor:
+        return boxes[..., :2] + boxes[..., 2:] * self.head.point / 2
+
+    def _objectness_of_assignments(self, visits: _Visits) -> None:
+        head, column = self.head, self.delta[:, self.head.box_entries]
+        place = torch.where(visits.is_assignment, visits.place, self.spare)
+        wanted = self.multipliers[visits.label] * head.obj_normalizer * (1 - self.objectness[place])
+        if head.objectness_smooth and not head.gaussian:
+            # Darknet keeps a delta that is already there, even a negative one.
+            is_free = places.visit_order(place, self.spare + 1, "amin") & (column[place] == 0)
+            place = torch.where(is_free, place, self.spare)
+        places.write_last(column, place, wanted)
+
+    def _class_deltas(self, visits: _Visits) -> None:
+        """The first visit to a place sets every class; a later one changes only its own."""
+        head, place, label = self.head, visits.place, visits.label
+        p, eps = self.classes[place], head.label_smooth_eps
+        is_label = label[:, None] == torch.arange(head.classes, device=p.device)
+        own, multiplier = p.gather(1, label[:, None])[:, 0], self.multipliers[label]
+        if head.focal_loss and not head.gaussian:
+            first = (is_label.to(p.dtype) - p) * places.focal_factor(own)[:, None]
+        else:
+            first = is_label * (1 - eps) + eps / 2 - p
+            if head.class_multipliers:  # without them Darknet never applies cls_normalizer
+                first = torch.where(
+                    is_label, first * (multiplier * head.cls_normalizer)[:, None], first
+                )
+        is_first = places.visit_order(place, self.spare + 1, "amin")
+        self.delta[torch.where(is_first, place, self.spare), head.box_entries + 1 :] = first
+        has_target = ~visits.class_target.isnan()
+        later = multiplier * (torch.where(has_target, visits.class_target, 1 - eps / 2) - own)
+        row = torch.where(~is_first | has_target, place, self.spare)
+        entry = row * head.entries + head.box_entries + 1 + label
+        if head.objectness_smooth:  # otherwise all visits to one entry write the same value
+            places.write_last(self.delta.view(-1), entry, later)
+        else:
+            self.delta.view(-1)[entry] = later
+
+    def _box_deltas(self, visits: _Visits) -> None:
+        head, box = self.head, visits.box
+        place = torch.where(visits.moves_box, visits.place, self.spare)
+        own, priors = self.coordinates[place], self.priors[place]
+        stretch = box[:, 2:] / priors[:, 2:]
+        target_size = (stretch / 4).sqrt() if head.new_coords else stretch.log()
+        error = torch.cat([self._located(box) * self.grid - priors[:, :2], target_size], 1) - own
+        weight = (2 - area(box))[:, None]
+        delta = weight * error
+        if head.gaussian:
+            deviation = self.box[place, 1::2]
+            z = error / deviation
+            density = torch.exp(-(z**2) / 2) / (math.sqrt(2 * math.pi) * (deviation + 0.3))
+            q = 0.5 * weight * density / (density + 1e-9)
+            delta = q * z / deviation
+            spread = head.uc_normalizer * q * (z**2 / deviation - 1 / (deviation + 0.3))
+        if head.iou_loss != "mse":
+            delta = iou_delta(self.predicted[place], box, head.iou_loss)
+            delta[:, :2] += delta[:, 2:] * head.point / 2
+            if not head.new_coords:
+                delta[:, 2:] *= own[:, 2:].exp()
+        delta = delta * (head.iou_normalizer * self.multipliers[visits.label])[:, None]
+        if head.gaussian:
+            delta = torch.stack([delta, spread], 2).flatten(1)
+        if head.gaussian or head.iou_loss != "mse":
+            delta = delta.nan_to_num(0, 0, 0).clamp(-head.max_delta, head.max_delta)
+        if head.box_deltas_add:
+            self.delta[:, : head.box_entries].index_add_(0, place, delta)
+        else:
+            places.write_last(self.delta[:, : head.box_entries], place, delta)
+
+    def _cost(self, delta: Tensor, visits: _Visits) -> Tensor:
+        head = self.head
+        if head.gaussian or head.iou_loss == "mse" or not head.detailed_cost:
+            return delta.square().sum()
+        counted = visits.is_assignment & (visits.place != self.spare)
+        overlap = (giou if head.iou_loss == "giou" else iou)(
+            self.predicted[visits.place], visits.box
+        )
+        box_cost = torch.where(counted, 1 - overlap, 0).sum() / counted.sum().clamp(min=1)
+        return head.iou_normalizer * box_cost + head.obj_normalizer * delta[:, 4:].square().sum()
