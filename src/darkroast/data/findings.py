@@ -1,0 +1,89 @@
+"""What is wrong with a dataset, gathered by kind so that all of it is told at once."""
+
+from dataclasses import dataclass, field
+
+from darkroast.errors import Error, Where, warn
+
+_EXAMPLES = 5
+
+
+@dataclass(frozen=True)
+class Kind:
+    title: str
+    remedy: str
+    is_fatal: bool = False
+
+
+MISSING_PICTURE = Kind("missing pictures", "correct the list; training goes on without them")
+UNREADABLE_PICTURE = Kind("unreadable pictures", "replace them; training goes on without them")
+MISSING_LABELS = Kind(
+    "missing label files",
+    "these pictures count as background; an empty label file says that on purpose",
+)
+NO_LABELS = Kind(
+    "no labels at all",
+    "put each picture's .txt beside it or in labels/, or its .xml in Annotations/",
+    True,
+)
+NO_PICTURES = Kind("no pictures", "list one picture on each line", True)
+MALFORMED_LABEL = Kind(
+    "malformed labels", "write one box on each line: class x y width height", True
+)
+UNKNOWN_CLASS = Kind(
+    "classes out of range",
+    "classes count from 0; correct the label, or the classes and names",
+    True,
+)
+PIXEL_COORDINATES = Kind(
+    "coordinates in pixels",
+    "they must be fractions of the picture's width and height, from 0 to 1",
+    True,
+)
+EMPTY_BOX = Kind("empty boxes", "they are left out")
+DUPLICATE_BOX = Kind("duplicate boxes", "each counts twice; remove one")
+DUPLICATE_PICTURE = Kind("duplicate pictures", "each counts twice; remove one")
+SHARED_PICTURE = Kind(
+    "pictures in both training and validation",
+    "they flatter the validation score; keep each in one list",
+)
+ROTATED_PICTURE = Kind(
+    "pictures with an EXIF rotation",
+    "they are used upright; labels drawn on the unrotated pixels will be misplaced",
+)
+NO_CLASS_IN_PATH = Kind(
+    "paths that name no class", "put each picture's class name in its folder or file name", True
+)
+MISMATCH = Kind("files that disagree", "make the cfg, the data file and the names agree", True)
+ALREADY_TRAINED = Kind(
+    "weights trained past max_batches",
+    "--weights starts again at iteration 0; --resume would have nothing to do",
+)
+
+
+@dataclass
+class Finding:
+    count: int = 0
+    examples: list[str] = field(default_factory=list)
+
+
+class Findings(dict[Kind, Finding]):
+    def add(self, kind: Kind, where: Where, detail: str = "") -> None:
+        finding = self.setdefault(kind, Finding())
+        finding.count += 1
+        if len(finding.examples) < _EXAMPLES:
+            finding.examples.append(f"{where}: {detail}" if detail else str(where))
+
+    def describe(self, kind: Kind) -> str:
+        finding = self[kind]
+        more = [f"and {finding.count - _EXAMPLES} more"] if finding.count > _EXAMPLES else []
+        return "\n    ".join([f"{kind.title} ({finding.count}):", *finding.examples, *more])
+
+    def report(self) -> None:
+        """Warn about the lesser kinds, and refuse the dataset for the others."""
+        for kind in self:
+            if not kind.is_fatal:
+                warn(self.describe(kind), hint=kind.remedy)
+        if fatal := [kind for kind in self if kind.is_fatal]:
+            raise Error(
+                "\n".join(map(self.describe, fatal)), hint="; ".join(kind.remedy for kind in fatal)
+            )

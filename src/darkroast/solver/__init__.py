@@ -1,0 +1,1 @@
+"""One solver for every format: settings, rate schedules, update rules and the loop."""

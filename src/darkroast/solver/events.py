@@ -1,0 +1,62 @@
+"""What a run tells those who listen: progress bars, logs and charts. Free of PyTorch."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+
+@dataclass(frozen=True)
+class Magnitude:
+    """A mean absolute value, for `debug_info`."""
+
+    layer: str
+    what: str  # such as "top blob conv1" or "param blob 0"
+    data: float
+    diff: float | None
+
+
+@dataclass(frozen=True)
+class Started:
+    iteration: int
+
+
+@dataclass(frozen=True)
+class GradientsReady:
+    iteration: int
+
+
+@dataclass(frozen=True)
+class Updated:
+    iteration: int  # the updates before this one
+    loss: float
+    smoothed_loss: float
+    rate: float
+    gradient_norm: float
+    is_displayed: bool
+    outputs: Mapping[str, Any] = field(default_factory=dict)  # of the last pass, when displayed
+    magnitudes: Sequence[Magnitude] = ()
+
+
+@dataclass(frozen=True)
+class Tested:
+    iteration: int
+    scores: Sequence[Mapping[str, Any]]  # for each test net
+    losses: Sequence[float | None]
+    is_scheduled: bool = False
+
+
+@dataclass(frozen=True)
+class Saved:
+    iteration: int
+    paths: Sequence[str]
+
+
+@dataclass(frozen=True)
+class ClosingLoss:
+    iteration: int
+    loss: float
+    smoothed_loss: float
+
+
+Event: TypeAlias = Started | GradientsReady | Updated | Tested | Saved | ClosingLoss
+Listener: TypeAlias = Callable[[Event], None]

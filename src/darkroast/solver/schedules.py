@@ -1,0 +1,59 @@
+"""Learning rates, as pure functions of the iteration."""
+
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Schedule:
+    policy: str = "constant"
+    base: float = 0.001
+    gamma: float = 1.0
+    power: float = 1.0
+    step: int = 1
+    milestones: tuple[tuple[int, float], ...] = ()  # from this iteration on, times this factor
+    horizon: int = 0
+    warmup: int = 0
+    cycle_growth: int = 2
+    floor: float = 0.0
+    first: int = 0  # Darknet numbers its first update 1, Caffe 0
+
+    def __call__(self, completed: int) -> float:
+        """The rate of the update that follows `completed` ones."""
+        t = completed + self.first
+        if t < self.warmup:
+            return self.base * math.pow(t / self.warmup, self.power)
+        return _POLICIES[self.policy](self, t)
+
+    def steps_taken(self, completed: int) -> int:
+        """How often the rate has dropped, as of the last update. Caffe's snapshots hold this."""
+        t = completed - 1 + self.first
+        if self.policy == "step":
+            return max(t, 0) // self.step
+        return sum(start <= t for start, _ in self.milestones)
+
+
+def _sigmoid(s: Schedule, t: int) -> float:
+    return s.base / (1 + math.exp(min(-s.gamma * (t - s.step), 700)))
+
+
+def _restarts(s: Schedule, t: int) -> float:
+    start, length = 0, max(s.step, 1)
+    while start + length < t:
+        start, length = start + length, length * s.cycle_growth
+    return s.floor + (s.base - s.floor) * (1 + math.cos(math.pi * (t - start) / length)) / 2
+
+
+_POLICIES: dict[str, Callable[[Schedule, int], float]] = {
+    "constant": lambda s, t: s.base,
+    "step": lambda s, t: s.base * s.gamma ** (t // s.step),
+    "milestones": lambda s, t: s.base * math.prod(k for start, k in s.milestones if start <= t),
+    "exp": lambda s, t: s.base * s.gamma**t,
+    "inv": lambda s, t: s.base * (1 + s.gamma * t) ** -s.power,
+    "poly": lambda s, t: s.base * max(1 - t / max(s.horizon, 1), 0) ** s.power,
+    "sigmoid": _sigmoid,
+    "random": lambda s, t: s.base * random.Random(t).random() ** s.power,
+    "restarts": _restarts,
+}
