@@ -1,0 +1,1 @@
+"""Darknet: its cfg, weights and data files, in the forks of AlexeyAB and pjreddie."""

@@ -1,0 +1,34 @@
+"""The keys with which any section changes how it, and the layers before it, are trained."""
+
+import math
+
+from darkroast.darknet.layers.context import Net
+from darkroast.darknet.text import Section
+from darkroast.graph.core import Param
+
+
+def apply_training_keys(section: Section, net: Net, own: list[Param]) -> None:
+    """`own` are the parameters that this section has just added."""
+    rate, bound = section.float("learning_rate", 1), section.float("clip", 0)
+    skipped = section.int("dont_update", 0)
+    pause = max(
+        skipped and skipped + 1, section.int("burnin_update", 0) * net.settings.int("burn_in", 0)
+    )
+    for param in own:
+        param.rate, param.paused_until = rate, pause
+        if bound and param.role == "weights":
+            param.bound = abs(bound)
+        if net.settings.flag("adam"):  # Darknet's Adam decays biases and scales too
+            param.decay = 1
+    if stop := section.int("stopbackward", 0):
+        until = math.inf if stop == 1 else stop
+        for param in net.graph.params.values():
+            param.frozen_until = max(param.frozen_until, until)
+            # Without a gradient, weights still decay: in AlexeyAB's fork only this layer's own.
+            if not net.pjreddie and not any(param is mine for mine in own):
+                param.paused_until = max(param.paused_until, until)
+    if section.flag("train_only_bn"):
+        for param in net.graph.params.values():
+            param.paused_until = math.inf
+    section.accept("dontload", "dontloadscales")
+    section.unsupported("dontsave", "numload", "truth", "smooth")
