@@ -1,0 +1,109 @@
+"""LMDB and LevelDB, read in key order a few megabytes at a time.
+
+A database is open only while a chunk is read. So several nets and processes can read the same
+one, and neither its locks nor its memory map outlive the read.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+from darkroast import files
+from darkroast.errors import Error, require
+
+Record: TypeAlias = tuple[bytes, bytes]
+
+_CHUNK_BYTES = 8 * 2**20
+_LOCK_PATIENCE = 30  # seconds to wait for another process's turn at a LevelDB
+_one_at_a_time = threading.Lock()  # neither library opens a database twice in one process
+
+
+@contextmanager
+def _lmdb_records(path: str, start: bytes) -> Iterator[Iterable[Record]]:
+    lmdb = require("lmdb", extra="train", purpose="reading an LMDB")
+    try:
+        with lmdb.open(path, subdir=os.path.isdir(path), readonly=True, lock=False) as database:
+            size = (database.info()["last_pgno"] + 1) * database.stat()["psize"]
+            # Reading past the end of a mapped file would kill the process.
+            if (
+                os.path.getsize(os.path.join(path, "data.mdb") if os.path.isdir(path) else path)
+                < size
+            ):
+                raise Error(
+                    f"is cut short: it should have {size} bytes", where=path, hint="copy it again"
+                )
+            with database.begin() as transaction:
+                cursor = transaction.cursor()
+                yield cursor if cursor.set_range(start) else ()
+    except lmdb.Error as error:
+        raise Error(f"cannot be read as an LMDB: {error}", where=path) from error
+
+
+@contextmanager
+def _leveldb_records(path: str, start: bytes) -> Iterator[Iterable[Record]]:
+    plyvel = require("plyvel", extra="leveldb", purpose="reading a LevelDB")
+    try:
+        with _open_leveldb(plyvel, path) as database, database.iterator(start=start) as records:
+            yield records
+    except plyvel.Error as error:
+        raise Error(
+            f"cannot be read as a LevelDB: {error}", where=path, hint="its folder must be writable"
+        ) from error
+
+
+def _open_leveldb(plyvel: Any, path: str) -> Any:
+    deadline = time.monotonic() + _LOCK_PATIENCE
+    while True:
+        try:
+            return plyvel.DB(path)
+        except plyvel.IOError as error:
+            if "temporarily unavailable" not in str(error) or time.monotonic() > deadline:
+                raise
+            time.sleep(0.02)
+
+
+class Database:
+    """Records by position, wrapping around at the end. It is fast when read forwards."""
+
+    def __init__(self, path: str) -> None:
+        if not os.path.exists(path):
+            raise files.missing(path)
+        self.path = path
+        is_leveldb = os.path.exists(os.path.join(path, "CURRENT"))
+        self._open = _leveldb_records if is_leveldb else _lmdb_records
+        self.length: int | None = None  # known once the end has been seen
+        self._chunk: list[Record] = []
+        self._start = 0
+
+    def __getitem__(self, position: int) -> Record:
+        while True:
+            position = position % self.length if self.length else position
+            if position < self._start:
+                self._chunk, self._start = [], 0
+            if position < self._start + len(self._chunk):
+                return self._chunk[position - self._start]
+            self._advance()
+
+    def __iter__(self) -> Iterator[Record]:
+        position = 0
+        while (record := self[position]) and position != self.length:
+            yield record
+            position += 1
+
+    def _advance(self) -> None:
+        after = self._chunk[-1][0] + b"\0" if self._chunk else b""
+        chunk, size = [], 0
+        with _one_at_a_time, self._open(self.path, after) as records:
+            for key, value in records:
+                chunk.append((key, value))
+                if (size := size + len(value) + 200) > _CHUNK_BYTES:
+                    break
+        if chunk:
+            self._chunk, self._start = chunk, self._start + len(self._chunk)
+        elif self._chunk:
+            self.length = self._start + len(self._chunk)
+        else:
+            raise Error("holds no record", where=self.path, hint="fill it with convert_imageset")

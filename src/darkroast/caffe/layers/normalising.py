@@ -1,0 +1,154 @@
+"""Normalisation, and the learned scale and shift that follow it."""
+
+import numpy as np
+
+from darkroast.caffe.layers.context import Net, axis_of, image, reads
+from darkroast.caffe.schema import Message, enum_name, given
+from darkroast.errors import Error
+from darkroast.graph import emit, spatial
+from darkroast.graph.builder import Value
+from darkroast.graph.dims import describe, fixed
+from darkroast.graph.windows import Window
+
+
+@reads("BatchNorm")
+def batch_norm(layer: Message, net: Net, x: Value) -> Value:
+    options = layer.batch_norm_param
+    if options.scale_bias:
+        raise Error(
+            "has NVIDIA's scale_bias, which is not implemented", hint="follow it with a Scale layer"
+        )
+    rows = x if x.rank > 1 else emit.reshape(x, -1, 1)
+    channels = fixed(rows.shape[1])
+    mean, variance = net.blob([channels], role="mean"), net.blob([channels], role="variance")
+    count = net.blob([1], role="count")
+    if given(options, "use_global_stats", not net.training):
+        # The blobs hold weighted sums, and the third one the sum of the weights.
+        share = emit.where(emit.equal(count, 0), 0, 1 / count)
+        one, zero = net.constant(np.ones(channels)), net.constant(np.zeros(channels))
+        y = emit.batch_norm(rows, one, zero, mean * share, variance * share, options.eps)
+    else:
+        keep = options.moving_average_fraction
+        y = emit.training_batch_norm(
+            rows, (None, None), [mean, variance, count], epsilon=options.eps, keep=keep, take=1
+        )
+    return emit.reshape(y, *x.shape)
+
+
+def _standardised(x: Value, axes: list[int], epsilon: float) -> Value:
+    centred = x - emit.reduce("Mean", x, axes)
+    return centred / emit.sqrt(emit.reduce("Mean", centred * centred, axes) + epsilon)
+
+
+@reads("BN")
+def bn(layer: Message, net: Net, x: Value) -> Value:
+    """Two forks' layers. SegNet's has two blobs, PSPNet's four; their options tell them apart."""
+    options, shape = layer.bn_param, (1, image(x).shape[1], 1, 1)
+    has_statistics = any(
+        map(options.HasField, ("slope_filler", "bias_filler", "momentum", "frozen", "eps"))
+    )
+    if not has_statistics:
+        scale, shift = (
+            net.blob(shape, options.scale_filler, "scale"),
+            net.blob(shape, options.shift_filler, "bias"),
+        )
+        is_fixed = enum_name(options, "bn_mode") == "INFERENCE"
+        return (x if is_fixed else _standardised(x, [0, 2, 3], 1e-9)) * scale + shift
+    fills = {"scale": options.slope_filler, "bias": options.bias_filler, "mean": 0, "variance": 0}
+    scale, shift, mean, variance = (
+        emit.reshape(net.blob(shape, fill, role), -1) for role, fill in fills.items()
+    )
+    if options.frozen or not net.training:
+        return emit.batch_norm(x, scale, shift, mean, variance, options.eps)
+    keep = options.momentum
+    return emit.training_batch_norm(
+        x, (scale, shift), [mean, variance], epsilon=options.eps, keep=keep, take=1 - keep
+    )
+
+
+def _operand(
+    options: Message, net: Net, x: Value, bottom: Value | None, filler: Message | float, role: str
+) -> tuple[Value, int]:
+    """What Scale or Bias applies, and the axis of `x` at which it starts."""
+    if bottom is not None and not bottom.rank:
+        return bottom, 0
+    axis = axis_of(x, options.axis)
+    if bottom is None:
+        end = x.rank if options.num_axes == -1 else axis + options.num_axes
+        if not axis <= end <= x.rank:
+            raise Error(
+                f"has num_axes {options.num_axes} from axis {axis}, but its bottom is {describe(x.shape)}"
+            )
+        return net.blob(x.shape[axis:end], filler, role), axis
+    if bottom.shape != x.shape[axis : axis + bottom.rank]:
+        raise Error(
+            f"cannot line {describe(bottom.shape)} up with {describe(x.shape)} from axis {axis}"
+        )
+    return bottom, axis
+
+
+@reads("Scale")
+def scale(layer: Message, net: Net, x: Value, factor: Value | None = None) -> Value:
+    options = layer.scale_param
+    factor, axis = _operand(options, net, x, factor, given(options, "filler", 1), "scale")
+    y = x * emit.along(factor, axis, x.rank)
+    if not options.bias_term:
+        return y
+    return y + emit.along(net.blob(factor.shape, options.bias_filler, "bias"), axis, x.rank)
+
+
+@reads("Bias")
+def bias(layer: Message, net: Net, x: Value, shift: Value | None = None) -> Value:
+    shift, axis = _operand(layer.bias_param, net, x, shift, layer.bias_param.filler, "bias")
+    return x + emit.along(shift, axis, x.rank)
+
+
+@reads("LRN")
+def lrn(layer: Message, net: Net, x: Value) -> Value:
+    options, size = layer.lrn_param, layer.lrn_param.local_size
+    image(x)
+    if size % 2 == 0:
+        raise Error(f"has local_size {size}, but needs an odd one")
+    if enum_name(options, "norm_region") == "WITHIN_CHANNEL":
+        mean = spatial.average_pool(
+            x * x, [Window(size, 1, size // 2, size // 2)] * 2, count_padding=True
+        )
+        return x * (mean * options.alpha + 1) ** -options.beta  # Caffe ignores k here
+    if options.alpha > 0 and options.beta > 0:  # all that ONNX Runtime's LRN accepts
+        return emit.unary(
+            "LRN", x, size=size, alpha=options.alpha, beta=options.beta, bias=options.k
+        )
+    return (
+        x * (spatial.mean_over_channels(x * x, size) * options.alpha + options.k) ** -options.beta
+    )
+
+
+@reads("MVN")
+def mvn(layer: Message, net: Net, x: Value) -> Value:
+    options = layer.mvn_param
+    x = image(emit.reshape(x, *x.shape, *[1] * (4 - x.rank)))
+    axes = [1, 2, 3] if options.across_channels else [2, 3]
+    centred = x - emit.reduce("Mean", x, axes)
+    if not options.normalize_variance:
+        return centred
+    variance = emit.reduce("Mean", centred * centred, axes)
+    deviation = emit.with_gradient(emit.sqrt(variance) + options.eps, None)
+    # Caffe differentiates as if the deviation with eps added were the root of the variance.
+    return centred / emit.with_gradient(deviation, variance / (deviation * 2))
+
+
+@reads("Softmax")
+def softmax(layer: Message, net: Net, x: Value) -> Value:
+    return emit.softmax(x, axis_of(x, layer.softmax_param.axis))
+
+
+@reads("Normalize")
+def normalize(layer: Message, net: Net, x: Value) -> Value:
+    options = layer.norm_param
+    axes = range(axis_of(x, 1), x.rank if options.across_spatial else 2)
+    factor = net.blob(
+        () if options.channel_shared else x.shape[1:2], given(options, "scale_filler", 1), "scale"
+    )
+    return (
+        x / emit.sqrt(emit.reduce("Sum", x * x, axes) + options.eps) * emit.along(factor, 1, x.rank)
+    )

@@ -1,0 +1,153 @@
+"""Pooling, and the forks' layers that change a map's size."""
+
+from dataclasses import replace
+
+from darkroast.caffe.layers.context import Net, image, positive, reads
+from darkroast.caffe.schema import Message, enum_name, given
+from darkroast.errors import Error
+from darkroast.graph import emit, spatial
+from darkroast.graph.builder import Value
+from darkroast.graph.dims import Dim, Symbol, all_fixed, describe, example
+from darkroast.graph.windows import Window, pyramid
+
+
+def _pair(options: Message, field: str, stem: str) -> tuple[int, int]:
+    halves = given(options, f"{stem}_h"), given(options, f"{stem}_w")
+    if halves == (None, None):
+        return (getattr(options, field),) * 2
+    if None in halves or options.HasField(field):
+        raise Error(f"needs either {field}, or both {stem}_h and {stem}_w")
+    return halves
+
+
+def _windows(options: Message, x: Value) -> list[Window]:
+    """Caffe rounds a pool's size up. More padding at the end says the same, for any input size."""
+    sizes, strides, pads = (
+        _pair(options, "kernel_size", "kernel"),
+        _pair(options, "stride", "stride"),
+        _pair(options, "pad", "pad"),
+    )
+    if min(*sizes, *strides) < 1 or any(pad >= size for pad, size in zip(pads, sizes)):
+        raise Error(
+            "needs a kernel_size and a stride of at least 1, and a pad below the kernel_size"
+        )
+    rounds_up = options.ceil_mode and enum_name(options, "round_mode") == "CEIL"
+    windows = []
+    for length, size, stride, pad in zip(x.shape[2:], sizes, strides, pads):
+        window = plain = Window(size, stride, pad, pad)
+        if rounds_up:
+            # Only where there is padding does Caffe drop a last window that starts past the map.
+            window = replace(
+                plain, after=min(pad + stride - 1, size - 1) if any(pads) else stride - 1
+            )
+        if not isinstance(length, Symbol):
+            reach = (max(example(window.count(length)), 1) - 1) * stride + size - pad - length
+            window = replace(plain, after=max(pad, min(reach, window.after)))
+        windows.append(window)
+    return windows
+
+
+@reads("Pooling")
+def pooling(layer: Message, net: Net, x: Value) -> list[Value]:
+    options, method = layer.pooling_param, enum_name(layer.pooling_param, "pool")
+    image(x)
+    if options.global_pooling:
+        if any(_pair(options, "kernel_size", "kernel") + _pair(options, "pad", "pad")):
+            raise Error("cannot have a kernel or a pad with global_pooling", hint="remove them")
+        if method != "STOCHASTIC" and len(layer.top) < 2:
+            return [spatial.global_pool("Max" if method == "MAX" else "Average", x)]
+        windows = [Window(size) for size in all_fixed(x.shape[2:])]
+    else:
+        windows = _windows(options, x)
+    if method == "MAX":
+        return (
+            list(spatial.max_pool_with_positions(x, windows))
+            if len(layer.top) > 1
+            else [spatial.max_pool(x, windows)]
+        )
+    if method == "STOCHASTIC":
+        return [_stochastic(net, x, windows)]
+    if all(window.after == window.before for window in windows):
+        return [spatial.average_pool(x, windows, count_padding=True)]
+    # The padding counts in the divisor, but the overhang beyond it does not.
+    pads = [window.before for window in windows]
+    overhang = [replace(window, before=0, after=window.after - window.before) for window in windows]
+    return [spatial.average_pool(emit.pad(x, pads, pads), overhang)]
+
+
+def _stochastic(net: Net, x: Value, windows: list[Window]) -> Value:
+    patches = spatial.patches(x, windows)
+    values = emit.reshape(
+        patches, *x.shape[:2], windows[0].size * windows[1].size, *patches.shape[2:]
+    )
+    total = emit.reduce("Sum", values, [2])
+    if net.training:
+        running = net.node("CumSum", [values, net.constant(2, "int64")], values.shape)
+        passed = emit.cast(running >= emit.uniform(total) * total)
+        shares = passed * emit.cast(
+            emit.equal(net.node("CumSum", [passed, net.constant(2, "int64")], values.shape), 1)
+        )
+    else:
+        shares = values / (total + 1.17549435e-38)
+    return emit.reduce("Sum", values * shares, [2], keep=False)
+
+
+@reads("SPP")
+def spp(layer: Message, net: Net, x: Value) -> Value:
+    height, method = layer.spp_param.pyramid_height, enum_name(layer.spp_param, "pool")
+    if method == "STOCHASTIC":
+        raise Error("is implemented for MAX and AVE, not STOCHASTIC")
+    if height == 1:
+        return spatial.global_pool("Max" if method == "MAX" else "Average", image(x))
+    if any(level.has_empty_bins for level in pyramid(all_fixed(image(x).shape[2:]), height)):
+        raise Error(
+            f"would have empty bins in a pyramid of height {height} over {describe(x.shape[2:])}",
+            hint="lower pyramid_height, or change the input's size",
+        )
+    return spatial.pyramid_pool(x, height, maximum=method == "MAX")
+
+
+@reads("Upsample")
+def upsample(layer: Message, net: Net, x: Value, positions: Value | None = None) -> Value:
+    """Two unrelated layers: the YOLO ports' nearest neighbour, and SegNet's unpooling."""
+    options = layer.upsample_param
+    if positions is None:
+        return spatial.upsample_nearest(image(x), max(given(options, "scale", 1), 1))
+    if positions.shape != image(x).shape:
+        raise Error(
+            f"gets values of {describe(x.shape)}, but positions of {describe(positions.shape)}"
+        )
+    batch, channels, rows, columns = x.shape
+    height = options.upsample_h or rows * (options.scale_h or options.scale) - int(
+        options.pad_out_h
+    )
+    width = options.upsample_w or columns * (options.scale_w or options.scale) - int(
+        options.pad_out_w
+    )
+    values, places = (
+        emit.reshape(part, batch, channels, rows * columns) for part in (x, positions)
+    )
+    canvas = emit.expand(net.constant(0), batch, channels, height * width)
+    return emit.reshape(
+        emit.scatter(canvas, places, values, axis=2), batch, channels, height, width
+    )
+
+
+@reads("Interp")
+def interp(layer: Message, net: Net, x: Value, like: Value | None = None) -> Value:
+    options = layer.interp_param
+    if options.pad_beg > 0 or options.pad_end > 0:
+        raise Error("can only crop: pad_beg and pad_end must not be positive")
+    for axis in (2, 3):
+        x = emit.narrow(
+            x, axis, -options.pad_beg, image(x).shape[axis] + options.pad_beg + options.pad_end
+        )
+    sizes: list[Dim]
+    if options.HasField("shrink_factor") or options.HasField("zoom_factor"):
+        shrink, zoom = positive(options, "shrink_factor"), positive(options, "zoom_factor")
+        sizes = [(size - 1) // shrink * zoom + 1 for size in x.shape[2:]]
+    elif like is not None and not options.height:
+        sizes = list(image(like).shape[2:])
+    else:
+        sizes = [positive(options, "height"), positive(options, "width")]
+    return spatial.resize_aligned(x, *sizes)

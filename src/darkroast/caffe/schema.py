@@ -1,0 +1,86 @@
+"""Caffe's messages, in a descriptor pool of our own: no clash with another `caffe_pb2`."""
+
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+Message: TypeAlias = Any  # its class is made at run time, so nothing can check its fields
+
+FIRST_FORK_FIELD = 20000
+_FIELD = re.compile(r"(\d+):(\w+):([\w.]+)(\[\])?(!)?(?:=(.*))?")
+_Field = descriptor_pb2.FieldDescriptorProto
+_added_options: dict[str, str] = {}
+
+
+def add_layer_options(name: str, fields: str) -> None:
+    """Let layers have one more options message. `fields` is in the syntax of schema.txt."""
+    _added_options[name] = fields
+    file_descriptor.cache_clear()
+
+
+def message_class(name: str) -> Any:
+    return message_factory.GetMessageClass(file_descriptor().message_types_by_name[name])
+
+
+def enum_name(message: Message, field: str) -> str:
+    values = message.DESCRIPTOR.fields_by_name[field].enum_type.values_by_number
+    return str(values[getattr(message, field)].name)
+
+
+def given(message: Message, field: str, default: Any = None) -> Any:
+    """A field's value if the file sets it. For many of Caffe's fields, presence matters."""
+    return getattr(message, field) if message.HasField(field) else default
+
+
+def drop_fork_fields(message: Message) -> None:
+    for field, value in message.ListFields():
+        if field.number >= FIRST_FORK_FIELD:
+            message.ClearField(field.name)
+        elif field.message_type and hasattr(value, "ListFields"):
+            drop_fork_fields(value)
+
+
+@cache
+def file_descriptor() -> Any:
+    text = re.sub(r"#.*", "", Path(__file__).with_name("schema.txt").read_text())
+    for index, (name, fields) in enumerate(_added_options.items()):
+        entry = f"{FIRST_FORK_FIELD + 1000 + index}:{name}:Added{index}"
+        text = text.replace("message LayerParameter\n", f"message LayerParameter\n {entry}\n")
+        text += f"message Added{index}\n {fields}\n"
+    blocks = [block.split() for block in re.split(r"\n(?=\w)", text) if block.strip()]
+    enums = {name for kind, name, *_ in blocks if kind == "enum"}
+    file = descriptor_pb2.FileDescriptorProto(name="darkroast_caffe.proto", package="caffe")
+    messages = {
+        name: file.message_type.add(name=name) for kind, name, *_ in blocks if kind == "message"
+    }
+    for kind, name, *entries in blocks:
+        if kind == "message":
+            for entry in entries:
+                _add_field(messages[name], entry, enums)
+            continue
+        parent, _, short = name.rpartition(".")
+        enum = (messages[parent] if parent else file).enum_type.add(name=short)
+        for number, _, value in (entry.partition(":") for entry in entries):
+            enum.value.add(name=value, number=int(number))
+    return descriptor_pool.DescriptorPool().AddSerializedFile(file.SerializeToString())
+
+
+def _add_field(message: descriptor_pb2.DescriptorProto, entry: str, enums: set[str]) -> None:
+    match = _FIELD.fullmatch(entry)
+    assert match, entry
+    number, name, kind, repeated, packed, default = match.groups()
+    label = _Field.LABEL_REPEATED if repeated else _Field.LABEL_OPTIONAL
+    field = message.field.add(name=name, number=int(number), label=label)
+    if kind.islower():
+        field.type = _Field.Type.Value(f"TYPE_{kind.upper()}")
+    else:
+        kind = message.name + kind if kind.startswith(".") else kind
+        field.type = _Field.TYPE_ENUM if kind in enums else _Field.TYPE_MESSAGE
+        field.type_name = f".caffe.{kind}"
+    if packed:
+        field.options.packed = True
+    if default:
+        field.default_value = default

@@ -1,0 +1,290 @@
+"""The data layers. To the graph their tops are inputs; a source makes the batches that fill them."""
+
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property
+
+import numpy as np
+
+from darkroast import files, limits
+from darkroast.caffe.blobs import parse_binary
+from darkroast.caffe.databases import Database
+from darkroast.caffe.fillers import read_filler
+from darkroast.caffe.records import Transform, datum_planes, read_image_list, read_planes
+from darkroast.caffe.schema import Message
+from darkroast.caffe.weights_file import open_hdf5
+from darkroast.data.sharing import Share
+from darkroast.errors import Error, Place, some
+from darkroast.graph.core import Array, LabelRange
+from darkroast.graph.dims import describe
+
+
+class Source:
+    """A data layer whose records cannot be read here, and the base of those whose can."""
+
+    options_field = "data_param"
+    prefetches = True
+
+    def __init__(self, layer: Message, place: Place, *, training: bool) -> None:
+        self.layer, self.place = layer, place
+        self.options = getattr(layer, self.options_field)
+        self.transform = Transform(layer.transform_param, place, training=training)
+        self.share = Share()
+        self._salt = zlib.crc32(f"{layer.name} {training}".encode())
+
+    @property
+    def batch_size(self) -> int:
+        size = self.options.batch_size or self.layer.window_data_param.batch_size
+        if not 0 < size <= 2**24:
+            raise Error(
+                f"layer {self.layer.name} has batch_size {size}",
+                where=self.place,
+                hint="correct it",
+            )
+        return int(size)
+
+    def read(self, index: int) -> tuple[list[Array], list[str]]:
+        """A batch's arrays, and where each of its rows came from."""
+        raise Error(
+            f"layer {self.layer.name} is of type {self.layer.type}, whose records darkroast cannot read",
+            where=self.place,
+            hint="feed its tops yourself, or use a Data, ImageData or HDF5Data layer",
+        )
+
+    def batch(self, index: int, ranges: Mapping[str, LabelRange]) -> dict[str, Array]:
+        arrays, origins = self.read(index)
+        tops = dict(zip(self.layer.top, arrays))
+        for name in tops.keys() & ranges.keys():
+            if (position := ranges[name].first_outside(tops[name])) is not None:
+                raise Error(
+                    f"has the label {tops[name].flat[position]:g}, but the net has {ranges[name].count} classes",
+                    where=origins[position * len(origins) // tops[name].size],
+                    hint="labels count from 0; correct the label or num_output",
+                )
+        return tops
+
+    def shapes(self) -> list[tuple[int, ...]]:
+        """The shape of each top, from the first record."""
+        return self.with_labels(self.row_shape())
+
+    def row_shape(self) -> tuple[int, ...]:
+        return self.read(0)[0][0].shape[1:]
+
+    def cropped(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        crop = self.transform.options.crop_size
+        return (shape[0], crop, crop) if crop else shape
+
+    def with_labels(self, row: tuple[int, ...]) -> list[tuple[int, ...]]:
+        return [(self.batch_size, *row), *[(self.batch_size,)] * (len(self.layer.top) - 1)]
+
+    def declared_row_shape(self) -> tuple[int, ...] | None:
+        """What the definition alone says of a record's shape."""
+        options, image = self.transform.options, self.layer.image_data_param
+        with suppress(Error):
+            if (mean := self.transform.mean) is not None and mean[0].size > 1:
+                return self.cropped(mean.shape)
+        channels = self.transform.channels or (3 if image.is_color else 1)
+        height = options.crop_size or image.new_height or options.resize_param.height
+        width = options.crop_size or image.new_width or options.resize_param.width
+        return (channels, height, width) if height and width else None
+
+    def positions(self, index: int) -> Array:
+        return self.share.positions(index, self.batch_size)
+
+    def random(self, index: int) -> np.random.Generator:
+        return np.random.default_rng([self.share.seed, self._salt, self.share.rank, index])
+
+    def order(self, count: int, *key: int) -> Array:
+        return self.share.order(count, self._salt, *key)
+
+    def path(self, name: str) -> str:
+        return files.locate(name, self.place.file)
+
+
+class DatabaseSource(Source):
+    @cached_property
+    def _database(self) -> Database:
+        return Database(self.path(self.options.source))
+
+    def _record(self, position: int) -> tuple[Array, int, str]:
+        key, value = self._database[position]
+        origin = f"{self._database.path}, record {key.decode(errors='replace')}"
+        datum = parse_binary(value, "Datum", origin, "a Datum")
+        return datum_planes(datum, self.transform.channels, origin), datum.label, origin
+
+    def row_shape(self) -> tuple[int, ...]:
+        return self.cropped(self._record(0)[0].shape)
+
+    def read(self, index: int) -> tuple[list[Array], list[str]]:
+        pictures, labels, origins = map(
+            list, zip(*map(self._record, self.positions(index).tolist()))
+        )
+        return [
+            self.transform(pictures, origins, self.random(index)),
+            np.array(labels, np.float32),
+        ], origins
+
+
+class ImageSource(Source):
+    options_field = "image_data_param"
+
+    @cached_property
+    def _entries(self) -> list[tuple[str, int, Place]]:
+        if bool(self.options.new_height) != bool(self.options.new_width):
+            raise Error("needs both new_height and new_width, or neither", where=self.place)
+        limits.enforce(
+            self.options.new_height * self.options.new_width,
+            limits.PICTURE_PIXELS,
+            "pixels",
+            self.place,
+        )
+        return read_image_list(self.path(self.options.source))
+
+    def _planes(self, name: str, listed: Place) -> Array:
+        options = self.options
+        path = files.locate(options.root_folder + name, listed.file)
+        return read_planes(
+            path, 3 if options.is_color else 1, (options.new_width, options.new_height)
+        )
+
+    def row_shape(self) -> tuple[int, ...]:
+        name, _, listed = self._entries[0]
+        return self.cropped(self._planes(name, listed).shape)
+
+    def read(self, index: int) -> tuple[list[Array], list[str]]:
+        count, skip = len(self._entries), self.options.rand_skip
+        start = int(self.order(min(skip, count))[0]) if skip else 0
+        chosen = [
+            self._entries[self.order(count, epoch)[line] if self.options.shuffle else line]
+            for epoch, line in zip(*divmod(self.positions(index) + start, count))
+        ]
+        origins = [str(listed) for _, _, listed in chosen]
+        pictures = [self._planes(name, listed) for name, _, listed in chosen]
+        labels = np.array([label for _, label, _ in chosen], np.float32)
+        return [self.transform(pictures, origins, self.random(index)), labels], origins
+
+
+class HDF5Source(Source):
+    options_field = "hdf5_data_param"
+
+    @cached_property
+    def _files(self) -> list[tuple[str, list[tuple[int, ...]]]]:
+        """Each file, with the shape of each top in it."""
+        if self.layer.HasField("transform_param"):
+            raise Error(
+                "HDF5Data does not apply transform_param", where=self.place, hint="remove it"
+            )
+        listing, found = self.path(self.options.source), []
+        for _, line in files.numbered_lines(files.read_text(listing)):
+            for path in [line] if line.count(".h") == 1 else line.split():
+                with open_hdf5(path := files.locate(path, listing)) as content:
+                    if absent := [top for top in self.layer.top if top not in content]:
+                        raise Error(
+                            f"has no dataset {some(absent)}, only {some(content)}", where=path
+                        )
+                    found.append((path, [content[top].shape for top in self.layer.top]))
+        for path, shapes in found:
+            rows = shapes[0][:1]
+            if (
+                not all(rows)
+                or not rows
+                or shapes != [(*rows, *shape[1:]) for shape in found[0][1]]
+            ):
+                raise Error(
+                    f"has datasets of {some(map(describe, shapes))}, which do not fit together",
+                    where=path,
+                )
+        if not found:
+            raise Error("lists no HDF5 file", where=listing)
+        return found
+
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [(self.batch_size, *shape[1:]) for shape in self._files[0][1]]
+
+    def read(self, index: int) -> tuple[list[Array], list[str]]:
+        arrays = [np.empty(shape, np.float32) for shape in self.shapes()]
+        counts = np.array([shapes[0][0] for _, shapes in self._files])
+        epochs, offsets = divmod(self.positions(index), counts.sum())
+        file_of, row_of = np.empty_like(offsets), np.empty_like(offsets)
+        for epoch in np.unique(epochs).tolist():
+            order = (
+                self.order(len(counts), epoch) if self.options.shuffle else np.arange(len(counts))
+            )
+            starts, now = np.cumsum(counts[order]) - counts[order], epochs == epoch
+            turn = np.searchsorted(starts, offsets[now], "right") - 1
+            file_of[now], row_of[now] = order[turn], offsets[now] - starts[turn]
+            for file in np.unique(order[turn]).tolist() if self.options.shuffle else ():
+                here = now & (file_of == file)
+                row_of[here] = self.order(counts[file], epoch, file + 1)[row_of[here]]
+        for file in np.unique(file_of).tolist():
+            rows, back = np.unique(row_of[file_of == file], return_inverse=True)
+            wanted = slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] < len(rows) else rows
+            with open_hdf5(self._files[file][0]) as content:
+                for top, array in zip(self.layer.top, arrays):
+                    array[file_of == file] = content[top][wanted][back]
+        return arrays, [f"{self._files[file][0]}, row {row}" for file, row in zip(file_of, row_of)]
+
+
+class MemorySource(Source):
+    options_field = "memory_data_param"
+    prefetches = False
+    arrays: tuple[Array, Array] | None = None
+
+    def shapes(self) -> list[tuple[int, ...]]:
+        options = self.options
+        return [
+            (self.batch_size, options.channels, options.height, options.width),
+            (self.batch_size, 1, 1, 1),
+        ]
+
+    def read(self, index: int) -> tuple[list[Array], list[str]]:
+        if self.arrays is None:
+            raise Error(
+                f"the MemoryData layer {self.layer.name} has no arrays",
+                where=self.place,
+                hint="give its tops to forward, or batches to the solver as data=",
+            )
+        rows = self.positions(index) % len(self.arrays[0])
+        arrays = [array[rows].reshape(shape) for array, shape in zip(self.arrays, self.shapes())]
+        return arrays, [f"row {row} of the arrays" for row in rows]
+
+
+class DummySource(Source):
+    options_field = "dummy_data_param"
+    prefetches = False
+
+    def _for_each_top(self, field: str) -> list[Message]:
+        values, tops = list(getattr(self.options, field)), len(self.layer.top)
+        if len(values) not in (1, tops):
+            raise Error(
+                f"has {len(values)} of {field} for {tops} tops",
+                where=self.place,
+                hint="give one, or one each",
+            )
+        return values * (tops // len(values))
+
+    def shapes(self) -> list[tuple[int, ...]]:
+        if self.options.num:
+            return list(zip(*map(self._for_each_top, ("num", "channels", "height", "width"))))
+        return [tuple(shape.dim) for shape in self._for_each_top("shape")]
+
+    def read(self, index: int) -> tuple[list[Array], list[str]]:
+        if not self.options.data_filler:
+            self.options.data_filler.add()
+        random, fills = self.random(index), map(read_filler, self._for_each_top("data_filler"))
+        arrays = [
+            np.asarray(fill(shape, random), np.float32) for fill, shape in zip(fills, self.shapes())
+        ]
+        return arrays, [str(self.place)]
+
+
+SOURCES: dict[str, type[Source]] = {
+    "Data": DatabaseSource,
+    "ImageData": ImageSource,
+    "HDF5Data": HDF5Source,
+    "MemoryData": MemorySource,
+    "DummyData": DummySource,
+    "WindowData": Source,
+    "AnnotatedData": Source,
+}

@@ -1,0 +1,65 @@
+"""The `.solverstate` file, in protobuf or HDF5."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from darkroast import files
+from darkroast.caffe.blobs import fill_blob, read_binary, to_array
+from darkroast.caffe.schema import message_class
+from darkroast.caffe.weights_file import create_hdf5, is_hdf5, open_hdf5, read_dataset
+from darkroast.errors import Error
+from darkroast.graph.core import Array
+
+
+@dataclass(frozen=True)
+class SolverState:
+    iteration: int
+    learned_net: str  # the path of the weights
+    current_step: int
+    history: list[Array]
+
+
+def read_state(path: files.PathLike) -> SolverState:
+    if is_hdf5(path):
+        with open_hdf5(path) as content:
+            name = np.ravel(content["learned_net"][()])[0].split(b"\0")[0].decode(errors="replace")
+            history = [
+                read_dataset(content[f"history/{i}"], path) for i in range(len(content["history"]))
+            ]
+            iteration, step = (int(np.ravel(content[key])[0]) for key in ("iter", "current_step"))
+            return SolverState(iteration, name, step, history)
+    state = read_binary(path, "SolverState", "a solverstate")
+    if not state.HasField("iter") or not isinstance(state.learned_net, str):
+        raise Error(
+            "is not a solverstate",
+            where=path,
+            hint="resume from the .solverstate file, not the weights",
+        )
+    return SolverState(
+        state.iter,
+        state.learned_net,
+        state.current_step,
+        [to_array(b, path) for b in state.history],
+    )
+
+
+def write_state(path: files.PathLike, state: SolverState, *, hdf5: bool) -> None:
+    if not hdf5:
+        message = message_class("SolverState")(
+            iter=state.iteration, learned_net=state.learned_net, current_step=state.current_step
+        )
+        for array in state.history:
+            fill_blob(message.history.add(), array)
+        with files.writing(path) as file:
+            file.write(message.SerializeToString())
+        return
+    with create_hdf5(path) as content:
+        content["iter"] = np.array([state.iteration], np.int32)
+        content["current_step"] = np.array([state.current_step], np.int32)
+        # Caffe reads a C string, so its terminator has to be in the file.
+        name = state.learned_net.encode()
+        content["learned_net"] = np.array(name, f"S{len(name) + 1}")
+        history = content.create_group("history")
+        for index, array in enumerate(state.history):
+            history[str(index)] = array
