@@ -1,0 +1,3 @@
+from darkroast.cli import main
+
+main()

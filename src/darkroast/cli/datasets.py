@@ -1,0 +1,168 @@
+"""`new`, `check` and `anchors`."""
+
+import os
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from darkroast.cli import output
+from darkroast.cli.options import DataOption, JsonFlag
+from darkroast.errors import Error
+
+
+def new(
+    stock: Annotated[str, Argument(help="The cfg to start from.", show_default=False)],
+    target: Annotated[
+        str | None,
+        Argument(help="The cfg to write. Without it, the text is printed.", show_default=False),
+    ] = None,
+    data: DataOption = None,
+    classes: Annotated[int | None, Option(help="The class count, in place of --data.")] = None,
+    max_batches: Annotated[
+        int | None, Option(help="The default is 2000 for each class, and at least 6000.", min=1)
+    ] = None,
+    out: Annotated[
+        str | None, Option(metavar="FILE", help="Another way to name the cfg to write.")
+    ] = None,
+) -> None:
+    """Derive a cfg for your dataset from a stock one, keeping its comments and layout.
+
+    Example: `darkroast new yolov4-tiny.cfg pets.cfg --data obj.data`
+    """
+    from darkroast import files
+    from darkroast.darknet.data_file import read_data_file
+    from darkroast.network.loading import read_definition
+    from darkroast.tasks.check import read_dataset
+    from darkroast.tasks.derive import derive
+
+    pictures, target = 0, target or out
+    if data:
+        dataset = read_dataset(read_data_file(data), None, ["train"], open_pictures=False)
+        classes, pictures = classes or len(dataset.names), len(dataset.splits["train"])
+    if classes is None:
+        raise Error("the class count is not known", hint="pass --data or --classes")
+    if target and os.path.exists(target):
+        raise Error("exists already", where=target, hint="choose a new name, or delete it first")
+    text, changes = derive(
+        read_definition(stock), stock, classes, pictures=pictures, max_batches=max_batches
+    )
+    if target:
+        files.write_text(target, text)
+    else:
+        output.result(text.removesuffix("\n"))
+    for change in changes:
+        output.say(
+            f"line {change.section.place_of(change.key).line}: {change.section.title}{change.key} = {change.value or '(removed)'}"
+        )
+
+
+def _sort_files(paths: list[str], data: str | None) -> tuple[str | None, str]:
+    """A cfg and a dataset, in either order."""
+    cfgs = [path for path in paths if path.lower().endswith(".cfg")]
+    datasets = [path for path in paths if path not in cfgs] + ([data] if data else [])
+    if len(datasets) != 1 or len(cfgs) > 1:
+        raise Error(
+            f"{len(datasets)} datasets and {len(cfgs)} cfgs were given",
+            hint="give one .data file, and at most one .cfg",
+        )
+    return cfgs[0] if cfgs else None, datasets[0]
+
+
+def check(
+    paths: Annotated[
+        list[str] | None, Argument(metavar="[CFG] [DATA]", help="A cfg, a .data file, or both.")
+    ] = None,
+    data: DataOption = None,
+    weights: Annotated[
+        str | None, Option(metavar="FILE", help="Also check the weights to start from.")
+    ] = None,
+    out: Annotated[
+        str | None,
+        Option(metavar="DIR", help="Write a sheet of labelled pictures, labels.jpg, here."),
+    ] = None,
+    json: JsonFlag = False,
+) -> None:
+    """Look for the mistakes that spoil a training run. The dataset is never changed.
+
+    Example: `darkroast check net.cfg --data obj.data --out report`
+    """
+    from darkroast.images.drawing import save_picture
+    from darkroast.tasks.check import check_project
+
+    cfg, data = _sort_files(paths or [], data)
+    dataset = check_project(data, cfg, weights)
+    findings, balance = (
+        dataset.findings,
+        {split: dataset.balance(split) for split in dataset.splits},
+    )
+    if out and (sheet := dataset.sheet()):
+        save_picture(sheet, path := os.path.join(out, "labels.jpg"))
+        output.say(f"wrote {path}")
+    if json:
+        output.print_json(
+            {
+                "pictures": {split: len(samples) for split, samples in dataset.splits.items()},
+                "classes": [
+                    {"name": name, **{s: n[i] for s, n in balance.items()}}
+                    for i, name in enumerate(dataset.names)
+                ],
+                "problems": [
+                    {"kind": k.title, "fatal": k.is_fatal, "hint": k.remedy, **vars(f)}
+                    for k, f in findings.items()
+                ],
+            }
+        )
+    else:
+        rows = [
+            *zip(dataset.names, *balance.values()),
+            ["(pictures)", *map(len, dataset.splits.values())],
+        ]
+        output.print_table(["class", *(f">{split}" for split in balance)], rows)
+        for kind in findings:
+            output.result(
+                f"\n{'error' if kind.is_fatal else 'warning'}: {findings.describe(kind)}\n  hint: {kind.remedy}"
+            )
+        output.result(f"\n{sum(finding.count for finding in findings.values())} problems found")
+    raise Exit(1 if findings else 0)
+
+
+def anchors(
+    paths: Annotated[
+        list[str] | None,
+        Argument(metavar="[CFG] [DATA]", help="A .data file, and a cfg for the defaults."),
+    ] = None,
+    data: DataOption = None,
+    count: Annotated[
+        int | None, Option(help="How many anchors: 9, or as many as the cfg has.")
+    ] = None,
+    width: Annotated[
+        int | None, Option(help="The input's width: 416, or the cfg's.", min=1)
+    ] = None,
+    height: Annotated[
+        int | None, Option(help="The input's height: 416, or the cfg's.", min=1)
+    ] = None,
+    seed: Annotated[int, Option(help="For the clusters' first positions.", min=0)] = 0,
+    json: JsonFlag = False,
+) -> None:
+    """Find anchor boxes that fit a dataset, by k-means on IoU.
+
+    Example: `darkroast anchors net.cfg --data obj.data`
+    """
+    from darkroast.darknet.data_file import read_data_file
+    from darkroast.tasks.anchors import anchor_layout, find_anchors
+    from darkroast.tasks.check import read_dataset
+
+    cfg, data = _sort_files(paths or [], data)
+    default_count, (default_width, default_height) = anchor_layout(cfg) if cfg else (9, (416, 416))
+    dataset = read_dataset(read_data_file(data), None, ["train"], open_pictures=False)
+    dataset.findings.report()
+    found = find_anchors(
+        dataset.splits["train"],
+        count or default_count,
+        (width or default_width, height or default_height),
+        seed,
+    )
+    if json:
+        output.print_json({"anchors": found.sizes, "mean_iou": found.mean_iou})
+    else:
+        output.result(f"anchors = {found}\nmean IoU {found.mean_iou:.4f}")

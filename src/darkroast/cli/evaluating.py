@@ -1,0 +1,134 @@
+"""`eval`."""
+
+import math
+import os
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from darkroast.cli import output
+from darkroast.cli.options import DataOption, DefinitionArgument, JsonFlag, Loading, WeightsArgument
+from darkroast.errors import Error
+
+if TYPE_CHECKING:
+    from darkroast.network.model import Model
+    from darkroast.tasks.check import Dataset
+
+
+def evaluate(
+    loading: Loading,
+    definition: DefinitionArgument,
+    weights: WeightsArgument,
+    data: DataOption = None,
+    protocol: Annotated[
+        str, Option(help="How a detector is scored: darknet, voc07, voc12 or coco.")
+    ] = "darknet",
+    iou: Annotated[float, Option(help="The overlap that makes a detection correct.")] = 0.5,
+    iterations: Annotated[
+        int | None, Option(help="The batches of a Caffe test net: 50, or its solver's test_iter.")
+    ] = None,
+    out: Annotated[
+        str | None, Option(metavar="DIR", help="Write precision_recall.png and classes.csv here.")
+    ] = None,
+    json: JsonFlag = False,
+) -> None:
+    """Score a detector or a classifier on labelled data, or run a Caffe test net.
+
+    Example: `darkroast eval net.cfg backup/net_final.weights --data obj.data --protocol coco`
+    """
+    from darkroast.network.network import model_of
+    from darkroast.tasks.check import read_validation
+    from darkroast.tasks.evaluate import score_classifier
+
+    if data is None:
+        document = _run_test_nets(loading, definition, weights, iterations, json)
+    else:
+        model = model_of(loading.load(definition, weights))
+        dataset = read_validation(data, model)
+        if dataset.is_detection:
+            document = _score_detector(model, dataset, protocol, iou, out, json)
+        else:
+            document = {
+                "protocol": "top-k",
+                **score_classifier(model, dataset.splits["valid"], output.track),
+            }
+            if not json:
+                output.result(
+                    f"top-1 {document['top1']:.4f}, top-5 {document['top5']:.4f} on {len(dataset.splits['valid'])} pictures"
+                )
+    if json:
+        output.print_json(document)
+
+
+def _score_detector(
+    model: "Model", dataset: "Dataset", protocol: str, iou: float, out: str | None, json: bool
+) -> dict[str, Any]:
+    from darkroast import files
+    from darkroast.tasks.evaluate import score_detector
+
+    samples = dataset.splits["valid"]
+    if out:
+        files.make_folder(out)
+    score = score_detector(model, samples, protocol, overlap=iou, track=output.track)
+    rows = [
+        (name, ranking.truths, ap)
+        for name, ranking, ap in zip(dataset.names, score.rankings, score.ap)
+    ]
+    if out:
+        from darkroast.tasks.charts import draw_precision_recall
+
+        files.write_csv(os.path.join(out, "classes.csv"), [("name", "truths", "ap"), *rows])
+        draw_precision_recall(
+            os.path.join(out, "precision_recall.png"), score.rankings, dataset.names, score.ap
+        )
+    if not json:
+        output.print_table(
+            ["class", ">truths", ">AP"],
+            ((name, n, "-" if math.isnan(ap) else f"{ap:.4f}") for name, n, ap in rows),
+        )
+        overlaps = "0.50:0.95" if protocol == "coco" else f"{iou:.2f}"
+        more = "".join(f", {name} {value:.6f}" for name, value in score.more.items())
+        output.result(
+            f"\nmAP@{overlaps} = {score.map:.6f}{more} ({protocol} protocol, {len(samples)} pictures)"
+        )
+    classes = [{"name": name, "ap": ap, "truths": truths} for name, truths, ap in rows]
+    return {"protocol": protocol, "map": score.map, **score.more, "classes": classes}
+
+
+def _run_test_nets(
+    loading: Loading, definition: str, weights: str, iterations: int | None, json: bool
+) -> dict[str, Any]:
+    import numpy as np
+
+    from darkroast.network.network import model_of
+    from darkroast.tasks.evaluate import mean_of_passes, test_passes
+    from darkroast.tasks.test_nets import open_test_nets
+
+    options = {"engine": loading.engine, "device": loading.device, "threads": loading.threads}
+    nets = open_test_nets(definition, weights, allow_python=loading.allow_python, **options)
+    nets = nets or [(model_of(loading.load(definition, weights)), 50)]
+    if not nets[0][0].definition.sources:
+        raise Error("has no data to be scored on", where=definition, hint="pass --data")
+    if iterations is not None and iterations < 1:
+        raise Error(f"--iterations is {iterations}, but at least 1 is needed")
+    results = []
+    for index, (model, passes) in enumerate(nets):
+        scores, loss = mean_of_passes(test_passes(model, iterations or passes))
+        results.append({"outputs": scores, "loss": loss, **_accuracies(model, scores)})
+        for name, value in scores.items() if not json else ():
+            shown = np.array2string(np.asarray(value), precision=6, threshold=20)
+            output.result(f"{f'test net {index}: ' * (len(nets) > 1)}{name} = {shown}")
+    return {"protocol": "caffe", **results[0], "test_nets": results}
+
+
+def _accuracies(model: "Model", scores: dict[str, Any]) -> dict[str, Any]:
+    layers = [
+        layer
+        for layer in getattr(model.definition, "layers", ())
+        if layer.type == "Accuracy" and layer.top
+    ]
+    return {
+        f"top{layer.accuracy_param.top_k}": scores[layer.top[0]]
+        for layer in layers
+        if layer.top[0] in scores
+    }

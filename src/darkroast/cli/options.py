@@ -1,0 +1,145 @@
+"""The arguments and flags that several commands share."""
+
+import functools
+import inspect
+import os
+import re
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+
+from typer import Argument, Option
+
+from darkroast.errors import Error
+
+if TYPE_CHECKING:
+    from darkroast.network.network import Network
+
+DefinitionArgument: TypeAlias = Annotated[
+    str, Argument(help="A Darknet .cfg or a Caffe .prototxt.", show_default=False)
+]
+WeightsArgument: TypeAlias = Annotated[
+    str, Argument(help="Its .weights or .caffemodel.", show_default=False)
+]
+OptionalWeights: TypeAlias = Annotated[
+    str | None, Argument(help="Its .weights or .caffemodel.", show_default=False)
+]
+JsonFlag: TypeAlias = Annotated[bool, Option("--json", help="Print one JSON document.")]
+DataOption: TypeAlias = Annotated[
+    str | None,
+    Option(metavar="FILE", help="A .data file, a picture list, a folder or a COCO file."),
+]
+
+
+def _flag(text: str, *names: str, metavar: str | None = None) -> Any:
+    return Option(*names, help=text, metavar=metavar, rich_help_panel="Loading", show_default=False)
+
+
+DialectOption: TypeAlias = Annotated[
+    str, _flag("The Darknet to follow: auto, alexeyab or pjreddie.")
+]
+PartialFlag: TypeAlias = Annotated[
+    bool, _flag("Accept weights that fit only some layers.", "--partial")
+]
+ThreadsOption: TypeAlias = Annotated[int | None, _flag("The default is every core.")]
+StagesOption: TypeAlias = Annotated[
+    list[str] | None, _flag("A Caffe stage; repeat it for more.", "--stage", "--stages")
+]
+AllowPythonFlag: TypeAlias = Annotated[
+    bool, _flag("Let Caffe's Python layers run their code.", "--allow-python")
+]
+
+
+@dataclass(frozen=True)
+class Loading:
+    """`load`'s options, as flags."""
+
+    names: Annotated[str | None, _flag("Class names, one on each line.", metavar="FILE")] = None
+    engine: Annotated[str, _flag("auto, onnxruntime, openvino or torch.")] = "auto"
+    device: Annotated[str, _flag("cpu, cuda or cuda:N.")] = "cpu"
+    threads: ThreadsOption = None
+    optimize: Annotated[
+        str | None, _flag("speed, startup or none. The default suits the work.")
+    ] = None
+    dialect: DialectOption = "auto"
+    partial: PartialFlag = False
+    input_shape: Annotated[
+        list[str] | None, _flag("Such as 1,3,416,416, or data=1,3,32,32.", metavar="SHAPE")
+    ] = None
+    seed: Annotated[int | None, _flag("For weights that no file supplies.")] = None
+    phase: Annotated[str, _flag("The Caffe phase: test or train.")] = "test"
+    level: Annotated[int, _flag("The Caffe level.")] = 0
+    stages: StagesOption = None
+    mean: Annotated[
+        str | None, _flag("Numbers such as 104,117,123, or a .binaryproto or .npy file.")
+    ] = None
+    scale: Annotated[str | None, _flag("Multiplies the picture after the mean, such as 1/255.")] = (
+        None
+    )
+    channels: Annotated[str | None, _flag("The input's channel order: bgr or rgb.")] = None
+    letterbox: Annotated[
+        bool | None, _flag("Keep a picture's proportions, or not.", "--letterbox/--stretch")
+    ] = None
+    allow_python: AllowPythonFlag = False
+
+    def load(self, definition: str, weights: str | None, *, optimize: str = "speed") -> "Network":
+        from darkroast.network.loading import load
+
+        mean = (
+            self.mean
+            if self.mean is None or os.path.exists(self.mean) or re.search(r"[a-df-z]", self.mean)
+            else numbers(self.mean, "--mean")
+        )
+        parsed = {
+            "optimize": self.optimize or optimize,
+            "input_shape": self._input_shapes(),
+            "stages": split_commas(self.stages),
+            "mean": mean,
+            "scale": None if self.scale is None else numbers(self.scale, "--scale", count=1)[0],
+        }
+        return load(definition, weights, **(asdict(self) | parsed))
+
+    def _input_shapes(self) -> dict[str | None, list[int]] | None:
+        entries = [text.rpartition("=") for text in self.input_shape or ()]
+        return {name or None: shape_of(text, "--input-shape") for name, _, text in entries} or None
+
+
+def split_commas(values: list[str] | None) -> list[str]:
+    return [item.strip() for value in values or () for item in value.split(",") if item.strip()]
+
+
+def numbers(text: str, flag: str, count: int | None = None) -> list[float]:
+    try:
+        fractions = (item.partition("/") for item in re.split(r"[,\s]+", text.strip("()[] ")))
+        values = [float(top) / float(bottom or 1) for top, _, bottom in fractions]
+    except (ValueError, ZeroDivisionError):
+        values = []
+    if not values or count not in (None, len(values)):
+        raise Error(
+            f"{flag} is {text!r}, but needs {'one number' if count == 1 else 'numbers separated by commas'}"
+        )
+    return values
+
+
+def shape_of(text: str, flag: str) -> list[int]:
+    sizes = re.split(r"[,xX\s]+", text.strip("()[] "))
+    if not all(size.isdecimal() for size in sizes):
+        raise Error(f"{flag} is {text!r}, but needs whole numbers, such as 1,3,416,416")
+    return list(map(int, sizes))
+
+
+def with_loading_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Present a command's `loading` parameter as the flags of `Loading`."""
+    flags = inspect.signature(Loading).parameters
+    own = [p for p in inspect.signature(command).parameters.values() if p.name != "loading"]
+    parameters = [
+        parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (*own, *flags.values())
+    ]
+
+    @functools.wraps(command)
+    def wrapper(**arguments: Any) -> None:
+        command(loading=Loading(**{name: arguments.pop(name) for name in flags}), **arguments)
+
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper

@@ -1,0 +1,85 @@
+"""Results go to stdout, and everything else to stderr. Users' text stays text in both."""
+
+import json
+import math
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TextIO, TypeVar
+
+Item = TypeVar("Item")
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def inert(text: str) -> str:
+    """Spell out the characters that would steer a terminal."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def _write(stream: TextIO, text: str) -> None:
+    encoding = stream.encoding or "utf-8"
+    stream.write(inert(text).encode(encoding, "backslashreplace").decode(encoding) + "\n")
+    stream.flush()
+
+
+def result(text: str = "") -> None:
+    _write(sys.stdout, text)
+
+
+def say(text: str) -> None:
+    _write(sys.stderr, text)
+
+
+def is_leader() -> bool:
+    """Under torchrun, one process speaks for all."""
+    return os.environ.get("RANK", "0") == "0"
+
+
+def show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
+    if is_leader():
+        say(f"warning: {message}")
+
+
+def print_json(document: Any) -> None:
+    result(json.dumps(_plain(document)))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A header that starts with `>` aligns its column to the right."""
+    from rich.cells import cell_len
+
+    cells = [
+        [header.lstrip(">") for header in headers],
+        *([inert(str(cell)) for cell in row] for row in rows),
+    ]
+    widths = [max(map(cell_len, column)) for column in zip(*cells)]
+    for row in cells:
+        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths)]
+        result(
+            "  ".join(
+                gap + c if h[:1] == ">" else c + gap for c, gap, h in zip(row, gaps, headers)
+            ).rstrip()
+        )
+
+
+def track(items: Sequence[Item]) -> Iterator[Item]:
+    """A progress bar, on a terminal."""
+    if not sys.stderr.isatty():
+        yield from items
+        return
+    from rich.console import Console
+    from rich.progress import track as rich_track
+
+    yield from rich_track(items, "", console=Console(stderr=True), transient=True)

@@ -1,0 +1,77 @@
+"""How a training run shows itself: a bar on a terminal, and plain lines elsewhere."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from darkroast.cli import output
+from darkroast.solver import events
+from darkroast.training.records import flat_scores
+
+_SECONDS_BETWEEN_LINES = 5
+
+
+@contextmanager
+def showing_progress(start: int, end: int, display: int) -> Iterator[events.Listener]:
+    """`display` is the iterations between plain lines; at 1 or less, they come every few seconds."""
+    if not sys.stderr.isatty():
+        yield _Lines(start, end, display)
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        progress.BarColumn(None),
+        progress.MofNCompleteColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+        progress.TimeRemainingColumn(),
+    )
+    with progress.Progress(
+        *columns, console=Console(stderr=True), refresh_per_second=4, expand=True
+    ) as bar:
+        task = bar.add_task("", total=end, completed=start)
+
+        def listen(event: events.Event) -> None:
+            _mention(event)
+            if isinstance(event, events.Updated):
+                bar.update(task, completed=event.iteration + 1, description=_status(event))
+
+        yield listen
+
+
+def _status(event: events.Updated) -> str:
+    return f"loss {event.smoothed_loss:.5g}  rate {event.rate:.3g}"
+
+
+def _mention(event: events.Event) -> None:
+    if isinstance(event, events.Tested) and event.scores:
+        scores = "  ".join(
+            f"{name.removeprefix('test_')} {value:.4f}" for name, value in flat_scores(event.scores)
+        )
+        output.say(
+            f"iteration {event.iteration}  test: {scores}{'  (mAP50, darknet protocol)' * ('map' in event.scores[0])}"
+        )
+    for size in event.magnitudes if isinstance(event, events.Updated) else ():
+        output.say(
+            f"  layer {size.layer}, {size.what}: data {size.data:g}{'' if size.diff is None else f', diff {size.diff:g}'}"
+        )
+
+
+class _Lines:
+    def __init__(self, start: int, end: int, display: int) -> None:
+        self._start, self._end, self._display = start, end, display
+        self._began, self._next_line = time.monotonic(), 0.0
+
+    def __call__(self, event: events.Event) -> None:
+        if isinstance(event, events.Updated):
+            now, done = time.monotonic(), event.iteration + 1
+            is_due = done % self._display == 0 if self._display > 1 else now >= self._next_line
+            if is_due or done == self._end:
+                self._next_line = now + _SECONDS_BETWEEN_LINES
+                left = timedelta(
+                    seconds=round((now - self._began) / (done - self._start) * (self._end - done))
+                )
+                output.say(f"iteration {done}/{self._end}  {_status(event)}  {left} left")
+        _mention(event)

@@ -1,0 +1,169 @@
+"""`train` and `demo`."""
+
+import os
+import sys
+from contextlib import closing
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from darkroast.cli import LATEST, output
+from darkroast.cli.options import (
+    AllowPythonFlag,
+    DataOption,
+    DialectOption,
+    PartialFlag,
+    StagesOption,
+    ThreadsOption,
+    split_commas,
+)
+from darkroast.errors import require_torch
+
+if TYPE_CHECKING:
+    from darkroast.training.solver import Solver
+
+
+def train(
+    definition: Annotated[
+        str, Argument(help="A Darknet .cfg or a Caffe solver.prototxt.", show_default=False)
+    ],
+    data: DataOption = None,
+    weights: Annotated[
+        list[str] | None, Option(metavar="FILE", help="Start from these, at iteration 0.")
+    ] = None,
+    resume: Annotated[
+        str | None,
+        Option(
+            metavar="[FILE]", help="Go on from a snapshot; alone, from the latest if there is one."
+        ),
+    ] = None,
+    out: Annotated[
+        str | None,
+        Option(metavar="DIR", help="The folder for snapshots, metrics.csv and chart.png."),
+    ] = None,
+    seed: Annotated[int | None, Option(help="Makes the run repeat.", min=0)] = None,
+    device: Annotated[str | None, Option(help="cpu, cuda or cuda:N.")] = None,
+    devices: Annotated[
+        str | None, Option(help="Several GPUs of this machine, such as 0,1.")
+    ] = None,
+    workers: Annotated[int | None, Option(help="The threads that prepare pictures.", min=0)] = None,
+    mixed_precision: Annotated[
+        bool, Option("--mixed-precision", help="Compute in bfloat16 where that is safe.")
+    ] = False,
+    test_interval: Annotated[
+        int | None, Option(help="The iterations between tests; 0 for none.", min=0)
+    ] = None,
+    tensorboard: Annotated[
+        bool, Option("--tensorboard", help="Also write TensorBoard's events.")
+    ] = False,
+    threads: ThreadsOption = None,
+    dialect: DialectOption = "auto",
+    partial: PartialFlag = False,
+    level: Annotated[
+        int | None, Option(help="The Caffe level of the training net.", rich_help_panel="Loading")
+    ] = None,
+    stages: StagesOption = None,
+    allow_python: AllowPythonFlag = False,
+) -> None:
+    """Train a network. Ctrl-C saves a snapshot and stops.
+
+    Example: `darkroast train net.cfg --data obj.data --weights yolov4-tiny.conv.29`
+    """
+    from darkroast.training.devices import spread_over
+    from darkroast.training.solver import Solver
+
+    solver = Solver(
+        definition,
+        data=data,
+        weights=[
+            part
+            for path in weights or ()
+            for part in ([path] if os.path.exists(path) else path.split(","))
+        ],
+        out=out,
+        seed=seed,
+        device=spread_over(devices, sys.argv[1:], device) if devices else device,
+        threads=threads,
+        workers=workers,
+        mixed_precision=mixed_precision,
+        test_interval=test_interval,
+        dialect=dialect,
+        partial=partial,
+        level=level,
+        stages=split_commas(stages),
+        allow_python=allow_python,
+    )
+    if resume is not None:
+        found = solver.restore(None if resume == LATEST else resume)
+        if output.is_leader():
+            output.say(
+                f"resuming from {found} at iteration {solver.iteration}"
+                if found
+                else "no snapshot yet: starting from iteration 0"
+            )
+    _solve(solver, tensorboard=tensorboard)
+
+
+def _solve(solver: "Solver", *, tensorboard: bool = False) -> None:
+    from darkroast.cli.progress import showing_progress
+    from darkroast.solver import events
+    from darkroast.training.records import Records
+    from darkroast.training.solver import run_of
+
+    run, settings, saved = run_of(solver), solver.settings, list[str]()
+    if not run.loop.ranks.leads or solver.iteration >= settings.max_iter > 0:
+        solver.solve()
+        return
+
+    def note_files(event: events.Event) -> None:
+        if isinstance(event, events.Saved):
+            saved[:] = event.paths
+
+    with (
+        closing(
+            Records(run.snapshots.folder, solver.iteration, tensorboard=tensorboard)
+        ) as records,
+        showing_progress(solver.iteration, settings.max_iter, settings.display) as progress,
+    ):
+        run.loop.listeners += [records, progress, note_files]
+        solver.solve()
+    if solver.iteration < settings.max_iter:
+        output.say(f"stopped at iteration {solver.iteration}; --resume goes on from here")
+    for path in saved:
+        output.result(f"saved {path}")
+
+
+def demo(
+    out: Annotated[
+        str, Option(metavar="DIR", help="The folder for the project.")
+    ] = "darkroast-demo",
+) -> None:
+    """Draw a dataset, train a detector on it from nothing, and show what it finds.
+
+    Example: `darkroast demo --out shapes`
+    """
+    require_torch("the demo")
+    import darkroast
+    from darkroast.images.drawing import contact_sheet, save_picture
+    from darkroast.training.demo import write_project
+
+    output.say(f"drawing a dataset in {out}")
+    project = write_project(out)
+    solver = darkroast.Solver(
+        project.cfg, data=project.data, out=project.backup, seed=0, test_interval=0
+    )
+    _solve(solver)
+    (scores,) = solver.test()
+    weights, shown = solver.snapshot(), project.unseen[:8]
+    net = darkroast.load(project.cfg, weights, names=project.names)
+    sheet = contact_sheet(
+        [found.draw(path) for found, path in zip(net.detect(shown, 0.5), shown)], 4, 256
+    )
+    save_picture(sheet, picture := os.path.join(out, "detections.png"))
+    output.result(
+        f"mAP50 = {scores['map']:.3f} on {len(project.unseen)} unseen pictures (darknet protocol)"
+    )
+    output.result(f"detections: {picture}")
+    output.result(
+        f"try: darkroast detect {project.cfg} {weights} {shown[0]} --names {project.names}"
+    )

@@ -1,0 +1,1 @@
+"""`load`, and the `Network` that users hold."""

@@ -1,0 +1,310 @@
+"""A definition with its weights: what `Network` presents, and the rest of the package works on."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
+
+import numpy as np
+
+from darkroast import files
+from darkroast.data.prefetch import Stream
+from darkroast.data.sharing import Share
+from darkroast.engines import EngineOptions, Runner
+from darkroast.engines.choice import prepare
+from darkroast.errors import Error, some, suggest, warn
+from darkroast.graph.core import Array, Graph
+from darkroast.graph.dims import describe
+from darkroast.graph.weights import Weights
+from darkroast.images.fitting import Preparation
+from darkroast.passes.structure import select
+
+if TYPE_CHECKING:
+    from darkroast.caffe.definition import CaffeDefinition
+    from darkroast.darknet.definition import DarknetDefinition
+
+Definition: TypeAlias = "DarknetDefinition | CaffeDefinition"
+Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
+Item = TypeVar("Item")
+
+_KEPT_BYTES = 2**29  # compiled models each hold a copy of the weights
+
+
+class Recent(Generic[Item]):
+    """The few items that were last used."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._items: OrderedDict[Hashable, Item] = OrderedDict()
+
+    def get(self, key: Hashable, make: Callable[[], Item]) -> Item:
+        item = self._items.pop(key) if key in self._items else make()
+        self._items[key] = item
+        while len(self._items) > self._capacity:
+            self._items.popitem(last=False)
+        return item
+
+    def clear(self) -> None:
+        self._items.clear()
+
+
+@dataclass
+class PictureOptions:
+    """What the user says of pictures and classes, over what the definition says."""
+
+    names: Sequence[str] | None = None
+    changes: dict[str, Any] = field(default_factory=dict)  # fields of Preparation
+
+
+class Model:
+    def __init__(self, definition: Definition, weights: Weights, options: EngineOptions) -> None:
+        self.definition, self.weights, self.options = definition, weights, options
+        self.pictures = PictureOptions()
+        self.states: dict[str, Any] = {}
+        self.share = Share(weights.seed)
+        self._graphs: Recent[Graph] = Recent(48)
+        self.graph = self.graph_for(definition.input_shapes)
+        definition.report()
+        stored = 4 * sum(param.size for param in self.graph.params.values())
+        self._runners: Recent[Runner] = Recent(min(max(_KEPT_BYTES // (stored + 1), 2), 32))
+        self._compiled_version = weights.version
+        self._file_version: int | None = None
+
+    def graph_for(self, shapes: Shapes, *, training: bool = False, deltas: bool = False) -> Graph:
+        """The graph for these inputs. The others keep their declared shapes.
+
+        With `deltas`, gradients cross Darknet's heads unchanged, as its losses presume.
+        """
+        complete = dict(self.definition.input_shapes)
+        for tops in self.data_tops:  # labels that are not given follow the batch of their data
+            if tops and tops[0] in shapes:
+                complete |= {top: (shapes[tops[0]][0], *complete[top][1:]) for top in tops}
+        complete |= shapes
+        return self._graphs.get(
+            (*complete.values(), training, deltas), lambda: self._build(complete, training, deltas)
+        )
+
+    def derived(self, key: Hashable, make: Callable[[], Graph]) -> Graph:
+        """A graph made from another, kept like those built from the definition."""
+        return self._graphs.get(key, make)
+
+    def _build(self, shapes: Shapes, training: bool, deltas: bool) -> Graph:
+        graph = self.definition.build(shapes, training=training, deltas=deltas)
+        self.weights.declare(graph.params)
+        for layer in graph.layers:
+            for key in layer.params:
+                if (have := self.weights.params[key]).size != graph.params[key].size:
+                    raise Error(
+                        f"layer {layer.name} has weights of {describe(have.shape)}, but an input of "
+                        f"{some(map(describe, shapes.values()))} needs {describe(graph.params[key].shape)}",
+                        where=layer.place,
+                        hint=f"this network takes {some(map(describe, self.definition.input_shapes.values()))}",
+                    )
+        return graph
+
+    @property
+    def data_tops(self) -> list[Sequence[str]]:
+        return [source.layer.top for source in self.definition.sources]
+
+    @cached_property
+    def streams(self) -> list[Stream[dict[str, Array]]]:
+        """The batches of each data layer."""
+        self.reseed(self.share)
+        batches = (
+            partial(source.batch, ranges=self.graph.labels) for source in self.definition.sources
+        )
+        return [
+            Stream(make, workers=int(s.prefetches))
+            for make, s in zip(batches, self.definition.sources)
+        ]
+
+    def reseed(self, share: Share) -> None:
+        self.share = share
+        for source in self.definition.sources:
+            source.share = share
+
+    @cached_property
+    def preparation(self) -> Preparation:
+        changes = self.pictures.changes
+        return replace(
+            self.definition.preparation(self.graph, with_mean="mean" not in changes), **changes
+        )
+
+    def load_weights(
+        self,
+        paths: Sequence[files.PathLike],
+        *,
+        allow_fresh: bool = False,
+        allow_extra: bool = False,
+        whole: bool = False,
+    ) -> list[str]:
+        """Load files in order, and return the names of the layers that they leave as they were."""
+        arrays: dict[str, Array] = {}
+        for path in paths:
+            arrays |= self.definition.read_weights(
+                path, self.graph, allow_fresh=allow_fresh, allow_extra=allow_extra, whole=whole
+            )
+        self.weights.update(arrays)
+        fresh = [
+            layer.name
+            for layer in self.graph.layers
+            if not all(key in arrays for key in layer.params)
+        ]
+        self._file_version = None if fresh else self.weights.version
+        return fresh
+
+    def warn_of_fresh(self, names: Sequence[str], where: files.PathLike) -> None:
+        if names:
+            warn(
+                f"has no weights for {len(names)} layers, which start fresh: {some(names, 40)}",
+                where=where,
+            )
+
+    def inputs_from(self, x: Any) -> dict[str, Array]:
+        """Checked arrays by input name. With no `x`, the data layers read their next batch."""
+        declared = self.definition.input_shapes
+        if x is None:
+            return {name: array for stream in self.streams for name, array in next(stream).items()}
+        if not declared:
+            raise Error("the network has no input", where=self.definition.path)
+        given = x if isinstance(x, Mapping) else {next(iter(declared)): x}
+        return {name: self._checked(name, value) for name, value in given.items()}
+
+    def _checked(self, name: str, value: Any) -> Array:
+        declared = self.definition.input_shapes
+        if name not in declared:
+            raise Error(f"the network has no input {name!r}", hint=suggest(str(name), declared))
+        try:
+            array = np.asarray(value, np.float32, order="C")
+        except (TypeError, ValueError) as error:
+            raise Error(
+                f"the input {name} is not an array of numbers: {error}",
+                hint="for pictures, use detect or classify",
+            ) from None
+        is_label = any(name in tops[1:] for tops in self.data_tops)
+        is_wrong = array.ndim != len(declared[name]) or (
+            array.ndim == 4 and array.shape[1] != declared[name][1]
+        )
+        if not array.size or (is_wrong and not is_label):
+            raise Error(
+                f"the input {name} is {describe(array.shape)}, but the network takes {describe(declared[name])}",
+                hint="the batch comes first, then the channels, the height and the width",
+            )
+        if (labels := self.graph.labels.get(name)) and (
+            at := labels.first_outside(array)
+        ) is not None:
+            raise Error(
+                f"the input {name} holds {array.flat[at]:g}, but needs indices below {labels.count}"
+            )
+        return array
+
+    def setting(self, x: Any) -> tuple[Graph, dict[str, Array]]:
+        """The graph that fits an input, and the input under its value names."""
+        inputs = self.inputs_from(x)
+        graph = self.graph_for({name: tuple(array.shape) for name, array in inputs.items()})
+        return graph, {graph.inputs[name]: array for name, array in inputs.items()}
+
+    def reachable(self, graph: Graph, given: Collection[str]) -> list[int]:
+        """The layers that can run without the data layers' tops that are not given: the labels."""
+        absent = {graph.inputs[top] for tops in self.data_tops for top in tops}.difference(given)
+        indices = []
+        for index, layer in enumerate(graph.layers):
+            if absent.isdisjoint(port.value for port in layer.inputs):
+                indices.append(index)
+            else:
+                absent.update(port.value for port in layer.outputs)
+        return indices
+
+    def outputs_for(self, graph: Graph, given: Collection[str]) -> dict[str, str]:
+        """The outputs. Without labels, they are what the losses and accuracies would have read."""
+        absent = {graph.inputs[top] for tops in self.data_tops for top in tops}.difference(given)
+        if not absent or not given:
+            return graph.outputs
+        layers = [graph.layers[index] for index in self.reachable(graph, given)]
+        read = absent.union(port.value for layer in layers for port in layer.inputs)
+        ports = (port for layer in layers for port in layer.outputs if port.value not in read)
+        return dict(sorted((port.name, port.value) for port in ports))
+
+    def values_named(self, graph: Graph, names: Iterable[str | int]) -> dict[str, str]:
+        known = {layer.name: layer.outputs[0].value for layer in graph.layers if layer.outputs}
+        known |= graph.named_values()
+        if unknown := next((str(name) for name in names if str(name) not in known), None):
+            raise Error(
+                f"has no output {unknown!r}",
+                where=self.definition.path,
+                hint=suggest(unknown, known),
+            )
+        return {str(name): known[str(name)] for name in names}
+
+    def states_for(self, graph: Graph) -> dict[str, Any]:
+        """The recurrent states to start from. One whose shape has changed starts again at zero."""
+        states = {}
+        for state in graph.states:
+            shape, held = graph.shape(state.initial), self.states.get(state.initial)
+            states[state.initial] = (
+                held if held is not None and held.shape == shape else np.zeros(shape, np.float32)
+            )
+        return states
+
+    def run(
+        self,
+        graph: Graph,
+        wanted: Iterable[str],
+        feeds: Mapping[str, Any],
+        *,
+        plain: bool = False,
+        on_device: bool = False,
+    ) -> dict[str, Any]:
+        """Compute values from the fed ones, which may be anywhere in the graph.
+
+        `plain` skips the optimising passes, and `on_device` returns a GPU's tensors as they are.
+        """
+        wanted = tuple(dict.fromkeys(wanted))
+        if self._compiled_version != self.weights.version and self.options.engine != "torch":
+            self._runners.clear()
+        runner = self._runners.get(
+            (_Identity(graph), wanted, tuple(feeds), plain),
+            lambda: self._compile(graph, wanted, feeds, plain),
+        )
+        call = getattr(runner, "on_device", runner) if on_device else runner
+        self._compiled_version = self.weights.version
+        results: dict[str, Any] = call({**self.states_for(graph), **feeds})
+        self.states |= {s.initial: results[s.final] for s in graph.states if s.final in results}
+        return results
+
+    def _compile(
+        self, graph: Graph, wanted: Sequence[str], fed: Collection[str], plain: bool
+    ) -> Runner:
+        used = select(graph, wanted, fed).inputs
+        part = select(graph, [*wanted, *(s.final for s in graph.states if s.initial in used)], fed)
+        if absent := [
+            name for name, value in graph.inputs.items() if value in used and value not in fed
+        ]:
+            raise Error(
+                f"needs the input {some(absent)}, which was not given",
+                where=self.definition.path,
+                hint="pass a dict with an array for each input",
+            )
+        options = replace(self.options, optimize="none") if plain else self.options
+        return prepare(
+            part,
+            self.weights,
+            options,
+            cache=not plain and self._file_version == self.weights.version,
+        )
+
+
+@dataclass(frozen=True)
+class _Identity:
+    """A key that stands for one object, and keeps it alive so that its id is not used again."""
+
+    target: object
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and self.target is other.target
+
+    def __hash__(self) -> int:
+        return id(self.target)

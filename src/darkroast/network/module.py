@@ -1,0 +1,104 @@
+"""A network as an ordinary PyTorch module."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from darkroast import files
+from darkroast.engines.pytorch.program import Program
+from darkroast.engines.pytorch.runner import optimise, to_array
+from darkroast.errors import Error
+from darkroast.graph.core import Array, Graph
+from darkroast.graph.weights import Weights
+from darkroast.network.model import Model, Recent
+from darkroast.passes.structure import select
+
+
+def _attribute_names(graph: Graph) -> dict[str, str]:
+    taken: set[str] = set()
+    return {key: files.unique(key.replace(".", "_"), taken) for key in graph.params}
+
+
+class Module(nn.Module):
+    """Call it as `Network.forward`, with tensors. It starts in evaluation mode."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        # This model only builds graphs: the values are the module's own.
+        self._model = Model(model.definition, Weights(0), model.options)
+        self._attributes = _attribute_names(model.graph)
+        self._programs: Recent[tuple[Program, Graph, dict[str, str]]] = Recent(16)
+        self._states: dict[str, Tensor] = {}
+        for key, param in model.graph.params.items():
+            tensor = torch.tensor(model.weights[key], device=model.options.device)
+            if param.is_statistic:
+                self.register_buffer(self._attributes[key], tensor)
+            else:
+                self.register_parameter(
+                    self._attributes[key], nn.Parameter(tensor, param.frozen_until != math.inf)
+                )
+        self.eval()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Module":
+        twin = Module(self._model)
+        twin.load_state_dict({k: v.clone() for k, v in self.state_dict().items()}, assign=True)
+        for theirs, ours in zip(twin.parameters(), self.parameters()):
+            theirs.requires_grad_(ours.requires_grad)
+        return twin.train(self.training)
+
+    def reset_state(self) -> None:
+        self._states.clear()
+
+    def forward(
+        self, x: Tensor | Mapping[str, Tensor], outputs: list[str] | None = None
+    ) -> dict[str, Tensor]:
+        inputs = x if isinstance(x, Mapping) else {next(iter(self._model.graph.inputs)): x}
+        like = next(iter(inputs.values()))
+        dtype = next(self.parameters(), like).dtype
+        shapes = {name: tuple(tensor.shape) for name, tensor in inputs.items()}
+        key = (*shapes.items(), self.training, tuple(outputs or ()), like.device, dtype)
+        program, graph, wanted = self._programs.get(
+            key, lambda: self._compile(shapes, outputs, like.device, dtype)
+        )
+        feeds = {key: getattr(self, name) for key, name in self._attributes.items()}
+        feeds |= {graph.inputs[name]: tensor.to(dtype) for name, tensor in inputs.items()}
+        for state in graph.states:
+            shape, held = graph.shape(state.initial), self._states.get(state.initial)
+            fits = held is not None and held.shape == shape
+            feeds[state.initial] = (held if held is not None and fits else torch.zeros(shape)).to(
+                like.device, dtype
+            )
+        values = program(feeds)
+        self._states = {state.initial: values[state.final].detach() for state in graph.states}
+        return {name: values[value] for name, value in wanted.items()}
+
+    def _compile(
+        self,
+        shapes: Mapping[str, tuple[int, ...]],
+        outputs: list[str] | None,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> tuple[Program, Graph, dict[str, str]]:
+        model = self._model
+        graph = model.graph_for(shapes, training=self.training)
+        given = [graph.inputs[name] for name in shapes]
+        wanted = model.values_named(graph, outputs) if outputs else model.outputs_for(graph, given)
+        part = select(graph, [*wanted.values(), *(state.final for state in graph.states)])
+        return Program(optimise(part), device, dtype), graph, wanted
+
+
+def arrays_of(module: nn.Module, graph: Graph) -> dict[str, Array]:
+    """A module's values under the graph's keys. It may be wrapped, as by DistributedDataParallel."""
+    inner = next((child for child in module.modules() if isinstance(child, Module)), None)
+    state = inner.state_dict() if inner else {}
+    names = _attribute_names(graph)
+    if {name: tuple(t.shape) for name, t in state.items()} != {
+        names[k]: p.shape for k, p in graph.params.items()
+    }:
+        raise Error(
+            "the module's parameters are not this network's", hint="pass what to_torch returned"
+        )
+    return {key: to_array(state[name].float()).copy() for key, name in names.items()}

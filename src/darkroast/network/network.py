@@ -1,0 +1,208 @@
+"""The object that users hold."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, overload
+
+from darkroast import files
+from darkroast.errors import Error, require_torch
+from darkroast.graph.core import Array
+from darkroast.images.reading import Picture
+from darkroast.network import pictures
+from darkroast.network.model import Model
+from darkroast.network.params import Params
+from darkroast.network.results import Classification, Detections, Gradients, LayerInfo
+
+if TYPE_CHECKING:
+    import torch
+
+_FORMAT_OF_SUFFIX = {
+    ".weights": "darknet",
+    ".caffemodel": "caffe",
+    ".h5": "caffe",
+    ".cfg": "",
+    ".prototxt": "",
+}
+
+
+class Network:
+    """A Darknet or Caffe network with its weights. `darkroast.load` makes one."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+
+    def __repr__(self) -> str:
+        return f"<Network {self._model.definition.path}: {len(self._model.graph.layers)} layers>"
+
+    @property
+    def inputs(self) -> list[str]:
+        return list(self._model.graph.inputs)
+
+    @property
+    def outputs(self) -> list[str]:
+        return list(self._model.graph.outputs)
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of every input and named output, at the declared input size."""
+        graph = self._model.graph
+        return {name: graph.shape(value) for name, value in graph.named_values().items()}
+
+    @property
+    def dialect(self) -> str | None:
+        """The Darknet fork that is followed."""
+        return self._model.definition.dialect
+
+    @cached_property
+    def layers(self) -> list[LayerInfo]:
+        graph = self._model.graph
+        first = next((graph.shape(value) for value in graph.inputs.values()), ())
+        flops: Counter[int | None] = Counter()
+        for node in graph.nodes:
+            flops[node.layer] += graph.flops(node)
+        unclaimed = {key: param.size for key, param in graph.params.items()}
+        return [
+            LayerInfo(
+                name=layer.name,
+                type=layer.type,
+                shape=graph.shape(layer.outputs[0].value) if layer.outputs else (),
+                inputs=tuple(port.name for port in layer.inputs),
+                outputs=tuple(port.name for port in layer.outputs),
+                parameters=sum(unclaimed.pop(key, 0) for key in layer.params),
+                flops=flops[index] // max((*first, 1)[0], 1),
+                line=layer.place.line,
+            )
+            for index, layer in enumerate(graph.layers)
+        ]
+
+    @cached_property
+    def params(self) -> Params:
+        """Each layer's arrays in file order: `params[name][i]` reads one, and assignment sets it."""
+        return Params(self._model.graph.layers, self._model.weights)
+
+    def forward(
+        self, x: Any = None, outputs: Sequence[str] | str | None = None
+    ) -> dict[str, Array]:
+        """Run on an NCHW array, or on a dict of arrays by input name.
+
+        Without `x`, a Caffe net's data layers read their next batch. `outputs` names what to
+        return: layer indices for Darknet, blobs for Caffe.
+        """
+        model = self._model
+        graph, feeds = model.setting(x)
+        if outputs is None:
+            wanted = model.outputs_for(graph, feeds)
+        else:
+            wanted = model.values_named(
+                graph, [outputs] if isinstance(outputs, str | int) else list(outputs)
+            )
+        values = model.run(graph, wanted.values(), feeds)
+        return {name: values[value] for name, value in wanted.items()}
+
+    def trace(self, x: Any = None) -> dict[str, Array]:
+        """Every layer's output, in order. A layer's further tops are named `layer:1` and so on."""
+        model = self._model
+        graph, feeds = model.setting(x)
+        wanted = {
+            f"{layer.name}:{position}" if position else layer.name: port.value
+            for layer in (graph.layers[index] for index in model.reachable(graph, feeds))
+            for position, port in enumerate(layer.outputs)
+            if port.value in feeds
+            or not any(port.name in tops for tops in model.data_tops)
+            or layer.inputs
+        }
+        values = model.run(graph, wanted.values(), feeds, plain=True)
+        return {name: values[value] for name, value in wanted.items()}
+
+    def backward(self, x: Any = None, seeds: Any = None) -> Gradients:
+        """Run forward and backward, from the net's losses and from `seeds`: {output: gradient}."""
+        require_torch("backward")
+        from darkroast.network.gradients import backward
+
+        return backward(self._model, x, seeds)
+
+    def reset_state(self) -> None:
+        """Start the recurrent layers again from zero."""
+        self._model.states.clear()
+
+    @overload
+    def detect(
+        self, picture: Picture, threshold: float = ..., nms: float | None = ...
+    ) -> Detections: ...
+
+    @overload
+    def detect(
+        self, picture: list[Any] | tuple[Any, ...], threshold: float = ..., nms: float | None = ...
+    ) -> list[Detections]: ...
+
+    def detect(
+        self, picture: Any, threshold: float = 0.25, nms: float | None = 0.45
+    ) -> Detections | list[Detections]:
+        """Find objects in a path, a Pillow image or an HWC RGB array, or in each of a list.
+
+        `nms` is the overlap above which the weaker of two boxes goes; None or 0 keeps both.
+        """
+        prepared = pictures.prepare_all(self._model, _as_list(picture))
+        found = list(pictures.detect_all(self._model, prepared, threshold, nms))
+        return found if isinstance(picture, list | tuple) else found[0]
+
+    @overload
+    def classify(self, picture: Picture, top: int = ...) -> Classification: ...
+
+    @overload
+    def classify(
+        self, picture: list[Any] | tuple[Any, ...], top: int = ...
+    ) -> list[Classification]: ...
+
+    def classify(self, picture: Any, top: int = 5) -> Classification | list[Classification]:
+        """The likeliest classes of a picture, or of each of a list."""
+        prepared = pictures.prepare_all(self._model, _as_list(picture))
+        found = list(pictures.classify_all(self._model, prepared, top))
+        return found if isinstance(picture, list | tuple) else found[0]
+
+    def save(self, path: files.PathLike) -> None:
+        """Write the weights in the network's own format, or the whole network as `.onnx`."""
+        model, suffix = self._model, Path(path).suffix.lower()
+        if suffix == ".onnx":
+            from darkroast.network.export import export_onnx
+
+            export_onnx(model, path)
+        elif _FORMAT_OF_SUFFIX.get(suffix, model.definition.format) == model.definition.format:
+            model.definition.write_weights(path, model.graph, model.weights)
+        else:
+            own = (
+                ".weights"
+                if model.definition.format == "darknet"
+                else ".caffemodel, .caffemodel.h5"
+            )
+            raise Error(
+                f"this network saves as {own} or .onnx",
+                where=path,
+                hint="darkroast convert changes the format",
+            )
+
+    def to_torch(self) -> torch.nn.Module:
+        """A trainable copy. It is called like `forward`, and starts in evaluation mode."""
+        require_torch("to_torch")
+        from darkroast.network.module import Module
+
+        return Module(self._model)
+
+    def load_torch(self, module: torch.nn.Module) -> None:
+        """Copy back the values of a module that `to_torch` made."""
+        from darkroast.network.module import arrays_of
+
+        self._model.weights.update(arrays_of(module, self._model.graph))
+
+
+def _as_list(picture: Any) -> Sequence[Picture]:
+    return picture if isinstance(picture, list | tuple) else [picture]
+
+
+def model_of(network: Network) -> Model:
+    """For the rest of this package, which works below the public interface."""
+    return network._model

@@ -1,0 +1,1 @@
+"""Work on a whole network or dataset: evaluating, checking, anchors, deriving a cfg, timing."""

@@ -1,0 +1,155 @@
+"""Reading a project's data and checking it against its network. Nothing is ever changed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from darkroast import files
+from darkroast.darknet.data_file import DataFile, read_data_file
+from darkroast.darknet.definition import DarknetDefinition
+from darkroast.data import findings as found
+from darkroast.data.datasets import Sample, read_classification_set, read_detection_set
+from darkroast.data.findings import Findings
+from darkroast.data.inspection import usable
+from darkroast.detection.boxes import to_corners
+from darkroast.engines import EngineOptions
+from darkroast.engines.cores import usable_cores
+from darkroast.errors import Error
+from darkroast.graph.core import Array
+from darkroast.graph.weights import Weights
+from darkroast.images.drawing import contact_sheet, draw_boxes
+from darkroast.images.reading import read_picture, to_image
+from darkroast.network import pictures
+from darkroast.network.loading import read_definition
+from darkroast.network.model import Model
+
+_ANY_CLASS = 2**20
+_SHEET_COLUMNS, _SHEET_SIDE = 4, 320
+
+
+@dataclass(frozen=True)
+class Dataset:
+    splits: dict[str, list[Sample]]  # "train", "valid"
+    names: Sequence[str]
+    is_detection: bool
+    findings: Findings
+
+    def balance(self, split: str) -> Array:
+        """The count of each class's boxes, or of its pictures."""
+        samples = self.splits[split]
+        labels = [s.boxes[:, 4] if self.is_detection else [s.label] for s in samples]
+        return np.bincount(np.concatenate([[], *labels]).astype(int), minlength=len(self.names))
+
+    def sheet(self) -> Image.Image | None:
+        """Some pictures, from all over the first list, with their labels drawn."""
+        samples, tiles = next(iter(self.splits.values())), []
+        for sample in samples[:: max(len(samples) // _SHEET_COLUMNS**2, 1)][: _SHEET_COLUMNS**2]:
+            image = to_image(read_picture(sample.picture))
+            zoom = _SHEET_SIDE / max(image.size)
+            image = image.resize(
+                (max(round(image.width * zoom), 1), max(round(image.height * zoom), 1))
+            )
+            boxes = (
+                sample.boxes if self.is_detection else np.array([[0.5, 0.5, 1, 1, sample.label]])
+            )
+            classes = boxes[:, 4].astype(int).tolist()
+            tiles.append(
+                draw_boxes(
+                    image,
+                    to_corners(boxes[:, :4]) * (image.size * 2),
+                    classes,
+                    [self.names[c] for c in classes],
+                )
+            )
+        return contact_sheet(tiles, _SHEET_COLUMNS, _SHEET_SIDE) if tiles else None
+
+
+def read_dataset(
+    data: DataFile, model: Model | None, splits: Sequence[str], *, open_pictures: bool
+) -> Dataset:
+    """Read the lists that `splits` name. Without a model, the data file alone says what they hold."""
+    findings = Findings()
+    is_detection = pictures.is_detector(model) if model else not data.labels_path
+    classes = pictures.class_count(model) if model else data.classes or 0
+    names = (model and model.pictures.names) or data.names(classes)
+    if data.classes and data.classes != classes:
+        findings.add(
+            found.MISMATCH, data.path, f"classes={data.classes}, but the network has {classes}"
+        )
+    if names is not None and len(names) < classes:
+        findings.add(
+            found.MISMATCH,
+            data.names_path or data.labels_path or data.path,
+            f"{len(names)} names for {classes} classes",
+        )
+    paths = [data.needed(split) for split in splits]
+    if is_detection:
+        sets = [
+            read_detection_set(path, classes or len(names or ()) or _ANY_CLASS, names, findings)
+            for path in paths
+        ]
+    else:
+        has_own = data.labels_path or data.names_path
+        labels = (names if names and not has_own else data.labels())[: classes or None]
+        sets, names = (
+            [read_classification_set(path, labels, findings) for path in paths],
+            names or labels,
+        )
+    if open_pictures:
+        sets = usable(sets, findings, min(usable_cores(), 8))
+    if not classes:
+        highest = max(
+            (int(s.boxes[:, 4].max(initial=s.label)) for samples in sets for s in samples),
+            default=-1,
+        )
+        classes = max(len(names or ()), highest + 1)
+    numbered = [*(names or ()), *map(str, range(len(names or ()), classes))][:classes]
+    return Dataset(dict(zip(splits, sets)), numbered, is_detection, findings)
+
+
+def splits_of(data: DataFile) -> list[str]:
+    """Training data, and validation data where it is something else."""
+    if data.train is None and data.valid:
+        return ["valid"]
+    return ["train", "valid"] if data.valid and data.valid != data.path else ["train"]
+
+
+def check_project(data_path: str, cfg: str | None, weights: str | None) -> Dataset:
+    """Everything that is wrong. A cfg or weights that do not load are one finding among the rest."""
+    data, model, refusal = read_data_file(data_path), None, None
+    if cfg:
+        text = read_definition(cfg)
+        try:
+            model = Model(
+                DarknetDefinition.choose(text, cfg, "auto", weights), Weights(), EngineOptions()
+            )
+            model.load_weights([weights] if weights else [], allow_fresh=True)
+        except Error as error:
+            refusal = error
+    dataset = read_dataset(data, model, splits_of(data), open_pictures=True)
+    if refusal:
+        dataset.findings.add(
+            found.MISMATCH, refusal.where, "; ".join(filter(None, [refusal.message, refusal.hint]))
+        )
+    elif weights and model and isinstance(model.definition, DarknetDefinition):
+        _check_seen(model.definition, weights, dataset.findings)
+    return dataset
+
+
+def _check_seen(definition: DarknetDefinition, weights: files.PathLike, findings: Findings) -> None:
+    header = definition.header
+    iteration = header.seen // (definition.rows_per_pass * definition.settings.iter_size)
+    if iteration >= definition.settings.max_iter:
+        detail = f"has seen {header.seen} pictures, which is iteration {iteration} of {definition.settings.max_iter}"
+        findings.add(found.ALREADY_TRAINED, weights, detail)
+
+
+def read_validation(path: files.PathLike, model: Model) -> Dataset:
+    """The pictures to score on. A score on part of them would mislead, so none may be missing."""
+    dataset = read_dataset(read_data_file(path), model, ["valid"], open_pictures=False)
+    if found.MISSING_PICTURE in dataset.findings:
+        raise Error(dataset.findings.describe(found.MISSING_PICTURE), hint="correct the list")
+    dataset.findings.report()
+    return dataset

@@ -1,0 +1,34 @@
+"""The test nets of a Caffe solver file, on their own."""
+
+from typing import Any
+
+from darkroast import files
+from darkroast.caffe.definition import CaffeDefinition
+from darkroast.caffe.solver_file import SolverFile
+from darkroast.caffe.text import is_solver
+from darkroast.engines import EngineOptions
+from darkroast.engines.choice import checked
+from darkroast.errors import Error
+from darkroast.graph.weights import Weights
+from darkroast.network.loading import read_definition
+from darkroast.network.model import Model
+from darkroast.solver.rules import RULES
+
+
+def open_test_nets(
+    path: str, weights: files.PathLike, *, allow_python: bool, **options: Any
+) -> list[tuple[Model, int]]:
+    """Each test net with its `test_iter`, or nothing if the file is not a solver."""
+    if not is_solver(text := read_definition(path)):
+        return []
+    solver, nets = SolverFile(text, path, RULES), []
+    for choice in solver.test_nets(solver.training_net().net):
+        definition = CaffeDefinition(
+            choice.net, choice.state, allow_python=allow_python, must_read=True
+        )
+        model = Model(definition, Weights(), checked(EngineOptions(**options)))
+        model.load_weights([weights])
+        nets.append((model, choice.passes))
+    if not nets:
+        raise Error("has no test net", where=path, hint="add test_iter and test_interval")
+    return nets

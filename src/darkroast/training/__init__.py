@@ -1,0 +1,1 @@
+"""The public `Solver`, which wires a definition, its data and the loop together, and the demo."""

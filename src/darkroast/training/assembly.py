@@ -1,0 +1,236 @@
+"""Putting a run together from a cfg or a solver file."""
+
+import ctypes
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from darkroast import files
+from darkroast.caffe.definition import CaffeDefinition
+from darkroast.caffe.solver_file import SolverFile
+from darkroast.caffe.text import is_solver
+from darkroast.darknet.data_file import DataFile, read_data_file
+from darkroast.darknet.definition import DarknetDefinition, looks_like_cfg
+from darkroast.data.sharing import Share
+from darkroast.engines import EngineOptions
+from darkroast.engines.choice import checked
+from darkroast.engines.cores import usable_cores
+from darkroast.engines.pytorch.devices import find_device
+from darkroast.errors import Error, warn
+from darkroast.graph.weights import Weights
+from darkroast.network.loading import read_definition
+from darkroast.network.model import Definition, Model
+from darkroast.solver import events
+from darkroast.solver.loop import Loop
+from darkroast.solver.optimiser import Optimiser
+from darkroast.solver.ranks import Ranks
+from darkroast.solver.rules import RULES
+from darkroast.solver.settings import Settings
+from darkroast.tasks.check import Dataset, read_dataset, splits_of
+from darkroast.training.averaging import Average
+from darkroast.training.caffe_job import CaffeJob
+from darkroast.training.darknet_job import DarknetJob
+from darkroast.training.job import Job
+from darkroast.training.request import Request
+from darkroast.training.snapshots import CaffeSnapshots, DarknetCheckpoints, Snapshots
+
+_EPOCHS_BETWEEN_TESTS, _LEAST_BETWEEN_TESTS = 4, 100
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+@dataclass(frozen=True)
+class Run:
+    job: Job
+    loop: Loop
+    snapshots: Snapshots
+    solver_file: SolverFile | None
+
+
+def assemble(request: Request) -> Run:
+    text, path = read_definition(request.definition), os.fspath(request.definition)
+    solver = None if looks_like_cfg(text) else _read_solver(text, path, request.rule)
+    options = checked(
+        EngineOptions("torch", _choose_device(request.device, solver), request.threads)
+    )
+    ranks = Ranks(find_device(options.device))
+    if request.threads:
+        torch.set_num_threads(request.threads)
+    _keep_freed_memory()
+    seed = (
+        request.seed
+        if request.seed is not None or not solver or solver.message.random_seed < 0
+        else solver.message.random_seed
+    )
+    weights = Weights(ranks.from_leader(Weights(seed).seed))
+    starts = request.weights or (solver.weights if solver else [])
+    if solver and solver.net_path:
+        text, path = read_definition(solver.net_path), solver.net_path
+    data_file = (
+        read_data_file(request.data) if isinstance(request.data, str | os.PathLike) else None
+    )
+
+    def open_model(definition: Definition) -> Model:
+        model = Model(definition, weights, options)
+        model.reseed(Share(weights.seed, ranks.rank, ranks.world))
+        return model
+
+    job: Job
+    if looks_like_cfg(text):
+        model = open_model(
+            DarknetDefinition.choose(text, path, request.dialect, starts[0] if starts else None)
+        )
+        job, settings = _darknet_job(model, solver, data_file, request)
+    else:
+        assert solver
+        if data_file:
+            raise Error(
+                "a Caffe net reads its own data layers, not a data file",
+                where=path,
+                hint="leave --data out",
+            )
+        choice, settings = solver.training_net(request.level, request.stages), solver.settings
+        model = open_model(
+            CaffeDefinition(
+                choice.net,
+                choice.state,
+                allow_python=request.allow_python,
+                must_read=request.data is None,
+            )
+        )
+        tests = [
+            (
+                Model(
+                    CaffeDefinition(
+                        test.net,
+                        test.state,
+                        allow_python=request.allow_python,
+                        trained=model.graph.layers,
+                        must_read=request.data is None,
+                    ),
+                    weights,
+                    options,
+                ),
+                test.passes,
+            )
+            for test in solver.test_nets(choice.net)
+        ]
+        job = CaffeJob(
+            model, settings, tests, _batches(request), mixed_precision=request.mixed_precision
+        )
+    if starts:
+        _load_start(job, starts, request.partial)
+    if request.test_interval is not None:
+        settings = replace(settings, test_interval=request.test_interval)
+    ranks.copy_leader(list(job.tensors.values()))
+    loop = Loop(settings, job, Optimiser(settings.type, model.graph.params, job.tensors), ranks)
+    return Run(job, loop, _snapshots(job, loop, solver, data_file, request), solver)
+
+
+def _read_solver(text: str, path: str, rule: str | None) -> SolverFile:
+    if not is_solver(text):
+        raise Error(
+            "is neither a Darknet cfg nor a Caffe solver",
+            where=path,
+            hint="a Caffe net trains through a solver.prototxt that names it with net:",
+        )
+    return SolverFile(text, path, RULES, rule=rule)
+
+
+def _choose_device(wanted: str | None, solver: SolverFile | None) -> str:
+    if wanted is None and solver and solver.gpu is not None:
+        if not torch.cuda.is_available():
+            warn(
+                "asks for a GPU, but there is none: training on the CPU",
+                where=solver.prototxt.place_of("solver_mode"),
+            )
+            return "cpu"
+        wanted = "cuda" if "LOCAL_RANK" in os.environ else f"cuda:{solver.gpu}"
+    if wanted == "cuda" and "LOCAL_RANK" in os.environ:
+        return f"cuda:{os.environ['LOCAL_RANK']}"
+    return str(wanted or "cpu")
+
+
+def _keep_freed_memory() -> None:
+    """Stop glibc from giving each step's buffers back to the system, to be faulted in again."""
+    if sys.platform == "linux":
+        with suppress(OSError, AttributeError):
+            mallopt = ctypes.CDLL(None).mallopt
+            mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+            mallopt(_M_MMAP_MAX, 0)
+
+
+def _batches(request: Request) -> Iterable[Any] | None:
+    return None if isinstance(request.data, str | os.PathLike) else request.data
+
+
+def _darknet_job(
+    model: Model, solver: SolverFile | None, data_file: DataFile | None, request: Request
+) -> tuple[Job, Settings]:
+    definition = model.definition
+    assert isinstance(definition, DarknetDefinition)
+    settings, data = definition.settings, _batches(request)
+    if solver:  # the cfg still says how large a batch is
+        passes = solver.settings.iter_size * settings.iter_size
+        settings = replace(
+            solver.settings, iter_size=passes, closing_pass=False, test_after_train=True
+        )
+    dataset: Dataset | None = None
+    if data_file:
+        data_file.needed("train")
+        dataset = read_dataset(data_file, model, splits_of(data_file), open_pictures=True)
+        dataset.findings.report()
+        model.pictures.names = dataset.names
+    if dataset and "valid" in dataset.splits and not solver:
+        epoch = len(dataset.splits["train"]) / (
+            definition.rows_per_pass * settings.iter_size * model.share.world
+        )
+        settings = replace(
+            settings, test_interval=max(int(_EPOCHS_BETWEEN_TESTS * epoch), _LEAST_BETWEEN_TESTS)
+        )
+    if not (solver or data_file or request.out):  # a loop of the caller's own leaves no files about
+        settings = replace(settings, snapshot=0)
+    workers = min(max(usable_cores() // 2, 1), 8) if request.workers is None else request.workers
+    return DarknetJob(
+        model, settings, dataset or data, workers=workers, mixed_precision=request.mixed_precision
+    ), settings
+
+
+def _load_start(job: Job, paths: Sequence[files.PathLike], partial: bool) -> None:
+    for model in job.test_models:
+        if set(model.graph.params) - set(job.model.graph.params):
+            model.load_weights(paths, allow_fresh=True, allow_extra=partial)
+    job.model.warn_of_fresh(
+        job.model.load_weights(paths, allow_fresh=True, allow_extra=partial), paths[-1]
+    )
+
+
+def _snapshots(
+    job: Job, loop: Loop, solver: SolverFile | None, data_file: DataFile | None, request: Request
+) -> Snapshots:
+    average = Average(loop.settings, job.model.graph, job.tensors)
+    if solver:
+        snapshots: Snapshots = CaffeSnapshots(solver, request.out, job, loop, average)
+    else:
+        name = os.path.basename(request.definition).partition(".")[0]
+        folder = request.out or (data_file.backup if data_file else "backup")
+        snapshots = DarknetCheckpoints(os.path.join(folder, name), job, loop, average)
+
+    def follow(event: events.Event) -> None:
+        if isinstance(event, events.Updated):
+            average.update(loop.iteration)
+        if (
+            isinstance(event, events.Tested)
+            and event.is_scheduled
+            and event.scores
+            and isinstance(job, DarknetJob)
+        ):
+            snapshots.keep_if_best(next(iter(event.scores[0].values())))
+
+    loop.listeners.append(follow)
+    loop.save = snapshots.write
+    return snapshots

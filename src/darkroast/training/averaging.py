@@ -1,0 +1,57 @@
+"""Darknet's `ema_alpha`: a moving average of the convolutions over the second half of training."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from darkroast.graph.core import Graph
+from darkroast.solver.settings import Settings
+
+_SETTLING = 1000  # iterations that go on from the average, so that batch statistics catch up
+
+
+class Average:
+    def __init__(self, settings: Settings, graph: Graph, tensors: Mapping[str, Tensor]) -> None:
+        keys = (
+            key for layer in graph.layers if layer.type == "convolutional" for key in layer.params
+        )
+        self._live = {
+            key: tensors[key]
+            for key in keys
+            if settings.ema_alpha and not graph.params[key].is_statistic
+        }
+        self._alpha, self._start, self._end = (
+            settings.ema_alpha,
+            settings.max_iter // 2,
+            settings.max_iter - _SETTLING,
+        )
+        self.values: dict[str, Tensor] = {}
+
+    @torch.no_grad()
+    def update(self, iteration: int) -> None:
+        """A run too short to settle averages to its end, and keeps its own weights."""
+        if not self._live or iteration < self._start or iteration > self._end > self._start:
+            return
+        if not self.values:
+            self.values = {key: tensor.clone() for key, tensor in self._live.items()}
+        elif iteration == self._end:
+            self._copy_in(self.values)
+        else:
+            torch._foreach_lerp_(
+                [self.values[key] for key in self._live], list(self._live.values()), 1 - self._alpha
+            )
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        own = {key: tensor.detach().clone() for key, tensor in self._live.items()}
+        self._copy_in(self.values)
+        try:
+            yield
+        finally:
+            self._copy_in(own)
+
+    def _copy_in(self, values: Mapping[str, Tensor]) -> None:
+        for key, tensor in values.items():
+            self._live[key].data.copy_(tensor)

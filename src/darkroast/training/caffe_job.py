@@ -1,0 +1,82 @@
+"""Training a Caffe net: its data layers, its weighted losses and its test nets."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from darkroast.data.batches import GivenBatches
+from darkroast.data.prefetch import Stream
+from darkroast.engines.pytorch.runner import to_array
+from darkroast.errors import Error, some
+from darkroast.graph.core import Graph
+from darkroast.network.model import Model
+from darkroast.solver import events
+from darkroast.solver.settings import Settings
+from darkroast.tasks.evaluate import mean_of_passes, test_passes
+from darkroast.training.job import Batch, Job, Objective
+
+
+class CaffeJob(Job):
+    def __init__(
+        self,
+        model: Model,
+        settings: Settings,
+        tests: Sequence[tuple[Model, int]],
+        data: Iterable[Any] | None,
+        *,
+        mixed_precision: bool,
+    ) -> None:
+        super().__init__(model, max_iter=settings.max_iter, mixed_precision=mixed_precision)
+        self._tests, self.test_models = tests, [test for test, _ in tests]
+        self._given = None if data is None else Stream(GivenBatches(data), workers=0)
+        self.held_inputs: dict[str, Any] = {}  # what a pycaffe script has put in the input blobs
+        self.pin_batches(model.streams)
+
+    def streams(self) -> list[Stream[Any]]:
+        own = [self._given] if self._given else self.model.streams
+        return [*own, *(stream for test in self.test_models for stream in test.streams)]
+
+    def next_batch(self) -> Batch:
+        model = self.model
+        if self._given:
+            batch = next(self._given)
+            inputs = model.inputs_from(
+                batch if isinstance(batch, Mapping) else dict(zip(model.graph.inputs, batch))
+            )
+        else:
+            inputs = self.held_inputs | model.inputs_from(None)
+        if absent := [name for name in model.graph.inputs if name not in inputs]:
+            raise Error(
+                f"nothing feeds the input {some(absent)}",
+                where=model.definition.path,
+                hint="use a data layer, or give the solver batches as data=",
+            )
+        graph = model.graph_for({name: tuple(array.shape) for name, array in inputs.items()})
+        return Batch(graph, {graph.inputs[name]: array for name, array in inputs.items()})
+
+    def values_needed(self, graph: Graph) -> list[str]:
+        return [*graph.losses, *graph.outputs.values()]
+
+    def objective(self, batch: Batch, values: Mapping[str, Tensor]) -> Objective:
+        if not batch.graph.losses:
+            raise Error(
+                "has no loss to train",
+                where=self.model.definition.path,
+                hint="add a loss layer or a loss_weight",
+            )
+        loss = torch.stack(
+            [values[value].float().sum() * weight for value, weight in batch.graph.losses.items()]
+        ).sum()
+        return Objective(loss, [(loss, torch.ones_like(loss))])
+
+    def last_outputs(self) -> Mapping[str, Any]:
+        outputs = self._batches[-1].graph.outputs if self._batches else {}
+        return {name: to_array(self._values[value].float()) for name, value in outputs.items()}
+
+    def test(self, iteration: int) -> events.Tested:
+        results = [mean_of_passes(test_passes(model, passes)) for model, passes in self._tests]
+        return events.Tested(
+            iteration, [scores for scores, _ in results], [loss for _, loss in results]
+        )

@@ -1,0 +1,124 @@
+"""Training a Darknet net: its batches, its heads' losses and its validation."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from darkroast.darknet.definition import INPUT, DarknetDefinition
+from darkroast.data.batches import GivenBatches, PictureBatches
+from darkroast.data.prefetch import Stream
+from darkroast.engines.pytorch.runner import to_tensor
+from darkroast.errors import Error
+from darkroast.graph.core import Graph
+from darkroast.graph.heads import BoxHead, Head
+from darkroast.losses.heads import head_gradient, values_needed
+from darkroast.network.model import Model
+from darkroast.solver import events
+from darkroast.solver.settings import Settings
+from darkroast.tasks.check import Dataset
+from darkroast.tasks.evaluate import score_classifier, score_detector
+from darkroast.training.job import Batch, Job, Objective
+
+
+class DarknetJob(Job):
+    def __init__(
+        self,
+        model: Model,
+        settings: Settings,
+        data: Dataset | Iterable[Any] | None,
+        *,
+        workers: int,
+        mixed_precision: bool,
+    ) -> None:
+        super().__init__(model, max_iter=settings.max_iter, mixed_precision=mixed_precision)
+        assert isinstance(model.definition, DarknetDefinition)
+        self.definition, self._passes = model.definition, settings.iter_size
+        self.seen = 0  # pictures, as Darknet counts them
+        self._dataset = data if isinstance(data, Dataset) else None
+        self._stream: Stream[Any] | None = None
+        if isinstance(data, Dataset):
+            self._stream = Stream(self._pictures, workers=workers)
+            self.pin_batches([self._stream])
+            self.test_models = [model] if "valid" in data.splits else []
+        elif data is not None:
+            self._stream = Stream(GivenBatches(data), workers=0)
+        model.graph_for(
+            {INPUT: (self.definition.rows_per_pass, *model.graph.shape(INPUT)[1:])},
+            training=True,
+            deltas=True,
+        )
+        self.definition.report()
+
+    def _pictures(self, index: int) -> Any:
+        assert self._dataset
+        return PictureBatches(
+            self._dataset.splits["train"],
+            self.definition.augmentation,
+            (self.definition.rows_per_pass, *self.definition.input_shapes[INPUT][1:]),
+            None if self._dataset.is_detection else len(self._dataset.names),
+            self._passes,
+            self._max_iter,
+            self.model.share,
+        )(index)
+
+    def streams(self) -> list[Stream[Any]]:
+        return [self._stream] if self._stream else []
+
+    def next_batch(self) -> Batch:
+        if self._stream is None:
+            raise Error(
+                "training needs data",
+                where=self.definition.path,
+                hint="pass data= (--data obj.data)",
+            )
+        batch = next(self._stream)
+        if not isinstance(batch, tuple | list) or len(batch) != 2:
+            raise Error(f"a batch is a {type(batch).__name__}, but a pair (input, truth) is needed")
+        x, truth = batch
+        if not self._dataset:
+            x, truth = self.model.inputs_from(x)[INPUT], np.asarray(truth, np.float32)
+        graph = self.model.graph_for({INPUT: tuple(x.shape)}, training=True, deltas=True)
+        self.seen += self.definition.rows_per_pass
+        return Batch(graph, {graph.inputs[INPUT]: x}, truth)
+
+    def _heads(self, graph: Graph) -> list[Head]:
+        heads: list[Head] = [head for head in graph.heads if isinstance(head, BoxHead)]
+        if not graph.heads:
+            raise Error(
+                "has no loss to train",
+                where=self.definition.path,
+                hint="end it with [yolo], [softmax] or [cost]",
+            )
+        return heads or graph.heads
+
+    def values_needed(self, graph: Graph) -> list[str]:
+        return [value for head in self._heads(graph) for value in values_needed(head)]
+
+    def objective(self, batch: Batch, values: Mapping[str, Tensor]) -> Objective:
+        shape, truth = batch.graph.shape(INPUT), to_tensor(batch.truth, self.device)
+        roots, costs = [], []
+        for head in self._heads(batch.graph):
+            gradient, cost = head_gradient(
+                head, values, truth, input_size=(shape[-1], shape[-2]), seen=self.seen
+            )
+            roots.append((values[head.source], gradient / shape[0]))
+            costs.append(cost)
+        # Darknet reports the mean over the heads, though the gradients add.
+        return Objective(torch.stack(costs).mean() / shape[0], roots)
+
+    def test(self, iteration: int) -> events.Tested:
+        if not self.test_models or not self._dataset:
+            return events.Tested(iteration, [], [])
+        samples, states = self._dataset.splits["valid"], self.model.states
+        self.model.states = {}
+        try:
+            if self._dataset.is_detection:
+                return events.Tested(
+                    iteration, [{"map": score_detector(self.model, samples).map}], [None]
+                )
+            return events.Tested(iteration, [score_classifier(self.model, samples)], [None])
+        finally:
+            self.model.states = states

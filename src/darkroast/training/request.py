@@ -1,0 +1,29 @@
+"""What the caller asks of a training run. Free of PyTorch."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from darkroast import files
+
+
+@dataclass(frozen=True)
+class Request:
+    """`Solver` documents the fields."""
+
+    definition: files.PathLike
+    data: files.PathLike | Iterable[Any] | None = None
+    weights: Sequence[files.PathLike] = ()
+    out: files.PathLike | None = None
+    seed: int | None = None
+    device: str | None = None
+    threads: int | None = None
+    workers: int | None = None
+    mixed_precision: bool = False
+    test_interval: int | None = None
+    dialect: str = "auto"
+    partial: bool = False
+    level: int | None = None
+    stages: Sequence[str] = ()
+    allow_python: bool = False
+    rule: str | None = None  # replaces a solver file's type, as pycaffe's solver classes do

@@ -1,0 +1,253 @@
+"""Saving a run and going on from it, under Darknet's file names or Caffe's."""
+
+import glob
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from darkroast import files
+from darkroast.caffe.definition import CaffeDefinition
+from darkroast.caffe.solver_file import SolverFile
+from darkroast.caffe.state_file import SolverState, read_state, write_state
+from darkroast.engines.pytorch.runner import to_array
+from darkroast.errors import Error
+from darkroast.graph.core import Array
+from darkroast.solver.loop import Loop
+from darkroast.training.averaging import Average
+from darkroast.training.darknet_job import DarknetJob
+from darkroast.training.job import Job
+from darkroast.training.resume_file import Resume, read_resume, write_snapshot
+
+
+class Snapshots(ABC):
+    def __init__(self, prefix: str, job: Job, loop: Loop, average: Average) -> None:
+        self.prefix, self.job, self.loop, self.average = prefix, job, loop, average
+        self.folder = os.path.dirname(prefix) or "."
+        self.best_score: float | None = None
+
+    @abstractmethod
+    def latest(self) -> str | None: ...
+
+    @abstractmethod
+    def _write(self, *, final: bool) -> list[str]: ...
+
+    @abstractmethod
+    def _read(self, path: str) -> None:
+        """Restore what the original program would."""
+
+    def prepare(self) -> None:
+        """Make sure of the folder, and clear away what a killed run left half written."""
+        files.make_folder(self.folder)
+        for path in Path(self.folder).glob(
+            f".*{glob.escape(os.path.basename(self.prefix))}_*.part"
+        ):
+            path.unlink(missing_ok=True)
+
+    def write(self, *, final: bool) -> list[str]:
+        for layer in self.job.model.graph.layers:
+            if not all(self.job.tensors[key].isfinite().all() for key in layer.params):
+                raise Error(
+                    f"training stopped after iteration {self.loop.iteration}: the weights of layer {layer.name} are not finite",
+                    where=layer.place,
+                    hint="lower the learning rate, and resume from the last snapshot, which is intact",
+                )
+        return self._write(final=final)
+
+    def restore(self, path: str) -> None:
+        resume, job = read_resume(path), self.job
+        self._read(path)
+        job.reseed(resume.seed if resume else job.model.share.seed)
+        self.best_score = resume.best_score if resume else None
+        for stream in job.streams():
+            stream.position = 0
+        arrays = resume.arrays if resume else {}
+        for index, model in enumerate([job.model, *job.test_models]):
+            model.states = (
+                _under(arrays, f"state/{index}/")
+                if not index or model is not job.model
+                else model.states
+            )
+        self.average.values = {
+            key: torch.tensor(a, device=job.device) for key, a in _under(arrays, "average/").items()
+        }
+        if resume:
+            self.loop.iteration = resume.iteration
+            for stream, position in zip(job.streams(), resume.positions):
+                stream.position = position
+            if history := _under(arrays, "history/"):
+                self._set_history([history[str(index)] for index in range(len(history))], path)
+
+    def history(self) -> list[Array]:
+        return [
+            to_array(tensor)
+            for history in self.loop.optimiser.histories
+            for tensor in history.values()
+        ]
+
+    def _set_history(self, arrays: list[Array], path: str) -> None:
+        slots = [(history, key) for history in self.loop.optimiser.histories for key in history]
+        if [array.size for array in arrays] != [history[key].numel() for history, key in slots]:
+            raise Error(
+                f"has {len(arrays)} history blobs that do not fit the {len(slots)} of this net under {self.loop.settings.type}",
+                where=path,
+                hint="resume with the net and solver type that wrote it, or start from its weights",
+            )
+        for (history, key), array in zip(slots, arrays):
+            history[key] = torch.tensor(array, device=self.job.device).reshape(history[key].shape)
+
+    def _resume(self, *, with_history: bool) -> Resume:
+        job = self.job
+        arrays = {
+            f"history/{index}": array
+            for index, array in enumerate(self.history() if with_history else ())
+        }
+        arrays |= {
+            f"average/{key}": to_array(tensor) for key, tensor in self.average.values.items()
+        }
+        for index, model in enumerate([job.model, *job.test_models]):
+            arrays |= {
+                f"state/{index}/{name}": np.asarray(torch.as_tensor(s).cpu())
+                for name, s in model.states.items()
+            }
+        positions = [stream.position for stream in job.streams()]
+        return Resume(self.loop.iteration, job.model.share.seed, positions, self.best_score, arrays)
+
+    def write_weights(self, path: files.PathLike) -> None:
+        model = self.job.model
+        if isinstance(self.job, DarknetJob):
+            self.job.definition.header = replace(self.job.definition.header, seen=self.job.seen)
+        model.definition.write_weights(path, model.graph, model.weights)
+
+    def _load_weights(self, path: str, *, allow_fresh: bool) -> None:
+        model = self.job.model
+        model.warn_of_fresh(model.load_weights([path], allow_fresh=allow_fresh, whole=True), path)
+        if isinstance(self.job, DarknetJob):
+            self.job.seen = self.job.definition.header.seen
+
+    def keep_if_best(self, score: float) -> list[str]:
+        if self.best_score is not None and score <= self.best_score:
+            return []
+        self.best_score = score
+        self.write_weights(path := f"{self.prefix}_best.weights")
+        return [path]
+
+
+def _under(arrays: Mapping[str, Array], prefix: str) -> dict[str, Array]:
+    return {
+        name.removeprefix(prefix): array
+        for name, array in arrays.items()
+        if name.startswith(prefix)
+    }
+
+
+class DarknetCheckpoints(Snapshots):
+    job: DarknetJob
+
+    def latest(self) -> str | None:
+        return path if os.path.exists(path := f"{self.prefix}_last.weights") else None
+
+    def _write(self, *, final: bool) -> list[str]:
+        iteration, every = (
+            self.loop.iteration,
+            10000 if self.loop.settings.max_iter >= 10000 else 1000,
+        )
+        names = (
+            [str(iteration)] * (iteration > 0 and iteration % every == 0)
+            + ["final"] * final
+            + ["last"]
+        )
+        paths, resume = (
+            [f"{self.prefix}_{name}.weights" for name in names],
+            self._resume(with_history=True),
+        )
+        if final and self.average.values:
+            with self.average.applied():
+                self.write_weights(f"{self.prefix}_ema.weights")
+        for path in paths:
+            write_snapshot(path, self.write_weights, resume)
+        return paths
+
+    def _read(self, path: str) -> None:
+        self._load_weights(path, allow_fresh=False)
+        self.loop.iteration = self.job.seen // (
+            self.job.definition.rows_per_pass * self.loop.settings.iter_size
+        )
+        self._set_history([np.zeros_like(array) for array in self.history()], path)
+
+    def restore(self, path: str) -> None:
+        super().restore(path)
+        # Darknet draws its pictures at random, so a run goes on with new ones, at its own sizes.
+        for stream in self.job.streams():
+            if stream.workers and not stream.position:
+                stream.position = self.loop.iteration * self.loop.settings.iter_size
+
+
+class CaffeSnapshots(Snapshots):
+    def __init__(
+        self,
+        solver: SolverFile,
+        folder: files.PathLike | None,
+        job: Job,
+        loop: Loop,
+        average: Average,
+    ) -> None:
+        super().__init__(solver.snapshot_prefix(folder), job, loop, average)
+        self._solver = solver
+
+    def latest(self) -> str | None:
+        pattern = re.compile(
+            rf"{re.escape(os.path.basename(self.prefix))}_iter_(\d+)\.solverstate(\.h5)?"
+        )
+        matches = filter(
+            None,
+            map(pattern.fullmatch, os.listdir(self.folder) if os.path.isdir(self.folder) else ()),
+        )
+        newest = max(matches, key=lambda match: int(match[1]), default=None)
+        return os.path.join(os.path.dirname(self.prefix), newest[0]) if newest else None
+
+    def _write(self, *, final: bool) -> list[str]:
+        model, loop, hdf5 = self.job.model, self.loop, self._solver.uses_hdf5
+        stem, ending = f"{self.prefix}_iter_{loop.iteration}", ".h5" * hdf5
+        if isinstance(model.definition, CaffeDefinition):
+            # After an update, Caffe's diffs hold the step that it took.
+            steps = loop.optimiser.steps.items() if self._solver.message.snapshot_diff else None
+            diffs = None if steps is None else {key: to_array(step) for key, step in steps}
+            model.definition.write_weights(
+                weights := f"{stem}.caffemodel{ending}", model.graph, model.weights, diffs=diffs
+            )
+        else:
+            self.write_weights(weights := f"{stem}.weights")
+        state = SolverState(
+            loop.iteration,
+            weights,
+            loop.settings.schedule.steps_taken(loop.iteration),
+            self.history(),
+        )
+        path = f"{stem}.solverstate{ending}"
+        write_snapshot(
+            path,
+            lambda scratch: write_state(scratch, state, hdf5=hdf5),
+            self._resume(with_history=False),
+        )
+        return [weights, path]
+
+    def _read(self, path: str) -> None:
+        state = read_state(path)
+        self._set_history(state.history, path)
+        # A snapshot's weights lie beside it, wherever the pair has been moved to.
+        beside = os.path.join(os.path.dirname(path), os.path.basename(state.learned_net))
+        if state.learned_net:
+            self._load_weights(
+                beside if os.path.exists(beside) else files.locate(state.learned_net, path),
+                allow_fresh=True,
+            )
+        self.loop.iteration = state.iteration
+        self.loop.settings = replace(
+            self.loop.settings, schedule=self._solver.schedule(state.iteration, state.current_step)
+        )
