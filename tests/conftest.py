@@ -1,0 +1,23 @@
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+if "PYTEST_XDIST_WORKER" in os.environ:  # each worker gets a core, not all of them
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    """Every test runs in a folder of its own, with a cache of its own."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DARKROAST_CACHE", str(tmp_path / ".cache"))
+
+
+@pytest.fixture
+def real():
+    """Other people's models and datasets, which this repository does not hold."""
+    if not (folder := os.environ.get("DARKROAST_REAL_FILES")):
+        pytest.skip("DARKROAST_REAL_FILES is not set")
+    return Path(folder)
