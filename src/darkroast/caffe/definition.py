@@ -1,5 +1,6 @@
 """A net's prototxt as a network that can be built for any input size."""
 
+import copy
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -180,6 +181,12 @@ class CaffeDefinition:
             wiring.add(layer, place, training=self._is_training(layer, training))
         self._notices, self._preset = wiring.notices, net.preset
         return wiring.finish()
+
+    def sharing(self, trained: Sequence[Layer]) -> "CaffeDefinition":
+        """The same net, using the blobs of other layers of the same names."""
+        twin = copy.copy(self)
+        twin._trained = {layer.name: layer for layer in trained}
+        return twin
 
     def report(self) -> None:
         for message, place in self._notices:

@@ -81,6 +81,10 @@ class Loading:
         bool | None, _flag("Keep a picture's proportions, or not.", "--letterbox/--stretch")
     ] = None
     allow_python: AllowPythonFlag = False
+    int8: Annotated[
+        str | None,
+        _flag("Run in 8 bits, calibrated on this folder or list of pictures.", metavar="PICTURES"),
+    ] = None
 
     def load(self, definition: str, weights: str | None, *, optimize: str = "speed") -> "Network":
         from darkroast.network.loading import load

@@ -1,6 +1,243 @@
-from darkroast.cli.options import Loading
+"""`dump`, `diff` and `convert`."""
+
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from darkroast.cli import output
+from darkroast.cli.options import (
+    DefinitionArgument,
+    JsonFlag,
+    Loading,
+    WeightsArgument,
+    split_commas,
+)
+from darkroast.errors import Error, one_of
+
+if TYPE_CHECKING:
+    from darkroast.network.model import Model
+    from darkroast.porting.diff import Row
 
 
-def dump(loading: Loading) -> None: ...
-def diff(loading: Loading) -> None: ...
-def convert(loading: Loading) -> None: ...
+def dump(
+    loading: Loading,
+    definition: DefinitionArgument,
+    weights: WeightsArgument,
+    source: Annotated[
+        str,
+        Argument(
+            metavar="INPUT",
+            help="A picture, or the input itself: .npy, .npz, .txt or .bin.",
+            show_default=False,
+        ),
+    ],
+    out: Annotated[str, Option(metavar="DIR", help="The folder to write.", show_default=False)],
+    format: Annotated[str, Option(help="txt, npy or bin (raw float32).")] = "txt",
+    digits: Annotated[int, Option(help="After the point, in txt.", min=0, max=50)] = 6,
+    nhwc: Annotated[bool, Option("--nhwc", help="Write maps with their channels last.")] = False,
+    layers: Annotated[list[str] | None, Option(help="Only these, such as 0,4-9 or conv1.")] = None,
+    params: Annotated[bool, Option(help="Write the weights and biases.")] = True,
+    batch_norm: Annotated[str, Option(help="raw, or folded into the weights and biases.")] = "raw",
+    taps: Annotated[
+        bool,
+        Option("--taps", help="Also write a Darknet layer after its product and after batch norm."),
+    ] = False,
+    gradients: Annotated[
+        bool,
+        Option("--gradients", help="Also write the gradients of the loss, or of the outputs' sum."),
+    ] = False,
+    json: JsonFlag = False,
+) -> None:
+    """Write the input, and every layer's output, weights and biases, as files.
+
+    Example: `darkroast dump yolov3-tiny.cfg yolov3-tiny.weights dog.jpg --out reference`
+    """
+    from darkroast.network.network import model_of
+    from darkroast.porting import dump as dumping
+    from darkroast.porting.inputs import read_input
+
+    model = model_of(loading.load(definition, weights))
+    fold = one_of("--batch-norm", batch_norm, ("raw", "folded")) == "folded"
+    options = dumping.DumpOptions(
+        format, digits, nhwc, split_commas(layers), params, fold, taps, gradients
+    )
+    manifest = dumping.dump(model, read_input(model, source), out, options)
+    if json:
+        output.print_json(manifest)
+    else:
+        output.result(f"wrote {len(manifest['layers'])} layers to {out}")
+
+
+def diff(
+    loading: Loading,
+    a: Annotated[str, Argument(help="A dump folder: the reference.", show_default=False)],
+    b: Annotated[str, Argument(help="Another: the port.", show_default=False)],
+    model: Annotated[
+        str | None,
+        Option(metavar="DEFINITION", help="With --weights: also find each layer's own error."),
+    ] = None,
+    weights: Annotated[str | None, Option(metavar="FILE", help="The weights of --model.")] = None,
+    tolerance: Annotated[
+        float, Option(help="The error allowed, as a share of a layer's largest value.", min=0)
+    ] = 1e-4,
+    nhwc: Annotated[
+        bool, Option("--nhwc", help="A side without a manifest has its channels last.")
+    ] = False,
+    html: Annotated[
+        str | None, Option(metavar="FILE", help="Write a report with the feature maps.")
+    ] = None,
+    json: JsonFlag = False,
+) -> None:
+    """Compare two dumps, name the first layer that differs, and test the usual causes.
+
+    Example: `darkroast diff reference port --model net.cfg --weights net.weights --html report.html`
+    """
+    from darkroast import files
+    from darkroast.network.network import model_of
+    from darkroast.porting.diff import compare
+    from darkroast.porting.dump_folders import DumpFolder
+    from darkroast.porting.report import render, status
+
+    if bool(model) != bool(weights):
+        raise Error("--model and --weights go together", hint="give both, or neither")
+    network = model_of(loading.load(model, weights)) if model else None
+    comparison = compare(DumpFolder(a, nhwc=nhwc), DumpFolder(b, nhwc=nhwc), network, tolerance)
+    if html:
+        files.write_text(html, render(comparison, f"{a} against {b}"))
+    if json:
+        first = comparison.first_mismatch
+        output.print_json(
+            {
+                "first_mismatch": first and first.slot.name,
+                "cause": first and first.cause,
+                "inputs": list(map(_row_json, comparison.inputs)),
+                "layers": list(map(_row_json, comparison.layers)),
+            }
+        )
+    else:
+        output.print_table(
+            [
+                "layer",
+                "type",
+                ">largest error",
+                ">relative",
+                ">cosine",
+                *[">own error"] * bool(model),
+                "verdict",
+            ],
+            (
+                [
+                    row.slot.name,
+                    row.slot.type,
+                    f"{row.gap.max_abs:.2e}",
+                    f"{row.gap.relative:.1e}",
+                    f"{row.gap.cosine:.6f}",
+                    *[f"{row.own.relative:.1e}" if row.own else ""] * bool(model),
+                    status(row) + f": {row.cause}" * bool(row.cause),
+                ]
+                for row in (*comparison.inputs, *comparison.layers)
+            ),
+        )
+        output.result("\n".join(["", *comparison.verdict()]))
+    raise Exit(0 if comparison.agrees else 1)
+
+
+def _row_json(row: "Row") -> dict[str, Any]:
+    return {
+        "name": row.slot.name,
+        "type": row.slot.type,
+        **asdict(row.gap),
+        "cause": row.cause,
+        "own": row.own and asdict(row.own),
+    }
+
+
+def convert(
+    loading: Loading,
+    definition: DefinitionArgument,
+    weights: WeightsArgument,
+    out: Annotated[
+        str,
+        Argument(
+            help="An .onnx file, or a .prototxt, which gets a .caffemodel beside it.",
+            show_default=False,
+        ),
+    ],
+    heads: Annotated[str, Option(help="ONNX detectors: raw, logits, decoded or nms.")] = "raw",
+    dynamic: Annotated[
+        bool,
+        Option(
+            "--dynamic/--static",
+            help="ONNX: leave the batch and the size open where the net allows.",
+        ),
+    ] = True,
+    fp16: Annotated[bool, Option("--fp16", help="ONNX: half precision.")] = False,
+    threshold: Annotated[float, Option(help="For --heads nms.", min=0, max=1)] = 0.25,
+    nms: Annotated[float, Option(help="For --heads nms.", min=0, max=1)] = 0.45,
+    fold: Annotated[
+        bool, Option("--fold", help="Caffe: fold batch norm and scale into the convolutions.")
+    ] = False,
+    json: JsonFlag = False,
+) -> None:
+    """Convert to ONNX or to stock Caffe. The result is run against the source before it is written.
+
+    Example: `darkroast convert yolov4-tiny.cfg yolov4-tiny.weights tiny.onnx --heads nms --names coco.names`
+    """
+    from darkroast.network.export import ExportOptions
+    from darkroast.network.network import model_of
+    from darkroast.network.proof import MismatchError
+
+    suffix = Path(out).suffix.lower()
+    if suffix not in (".onnx", ".prototxt"):
+        raise Error(
+            "must end in .onnx or .prototxt",
+            where=out,
+            hint="those are the formats that darkroast converts to",
+        )
+    if suffix == ".prototxt" and (fp16 or heads != "raw" or loading.int8):
+        raise Error("--fp16, --int8 and --heads are for ONNX", where=out)
+    written = [out] if suffix == ".onnx" else [out, str(Path(out).with_suffix(".caffemodel"))]
+    model = model_of(loading.load(definition, weights))
+    if any(
+        os.path.exists(path) and os.path.samefile(path, source)
+        for path in written
+        for source in (definition, weights)
+    ):
+        raise Error("would overwrite the source", where=out, hint="choose another name")
+    try:
+        details = (
+            _to_onnx(model, out, ExportOptions(heads, dynamic, fp16, threshold, nms))
+            if suffix == ".onnx"
+            else _to_caffe(model, out, fold)
+        )
+    except MismatchError as error:
+        output.say(f"error: {error}")
+        raise Exit(1) from None
+    if json:
+        output.print_json({"files": written, **details})
+    else:
+        output.result(f"wrote {' and '.join(written)}")
+        output.result(
+            f"largest error {details.pop('max_error'):.2e}, as |result - source| / (1 + |source|)"
+        )
+        for key, items in details.items():
+            output.result(f"{key.replace('_', ' ')}: {', '.join(items) or 'none'}")
+
+
+def _to_onnx(model: "Model", out: str, options: Any) -> dict[str, Any]:
+    from darkroast.graph.dims import describe
+    from darkroast.network.export import export_onnx
+
+    result = export_onnx(model, out, options)
+    sizes = [" ".join(map(describe, shapes.values())) for shapes in result.proved_at]
+    return {"max_error": result.error, "proved_at": sizes, "dynamic_axes": result.open_axes}
+
+
+def _to_caffe(model: "Model", out: str, fold: bool) -> dict[str, Any]:
+    from darkroast.porting.to_caffe import convert_to_caffe
+
+    error, blobs = convert_to_caffe(model, out, fold=fold)
+    return {"max_error": error, "outputs": list(blobs.values())}

@@ -46,6 +46,16 @@ def _listed_pictures(path: str, findings: Findings) -> Iterator[tuple[str, Where
             findings.add(found.MISSING_PICTURE, Place(path, number), line[:300])
 
 
+def unlabelled(path: str) -> list[Sample]:
+    """A list's pictures alone."""
+    findings = Findings()
+    samples = [
+        Sample(picture, where, _NO_BOXES) for picture, where in _listed_pictures(path, findings)
+    ]
+    findings.report()
+    return samples
+
+
 def read_detection_set(
     path: str, classes: int, names: Sequence[str] | None, findings: Findings
 ) -> list[Sample]:

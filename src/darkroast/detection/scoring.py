@@ -19,6 +19,7 @@ class Judged:
     true_boxes: Array
     true_classes: Array
     difficult: Array
+    size: tuple[int, int]  # width, height
 
 
 @dataclass(frozen=True)

@@ -316,22 +316,22 @@ def scatter(x: Value, indices: Value, updates: Value, axis: int) -> Value:
     return x.net.node("ScatterElements", inputs, x.shape, x.dtype, axis=axis)
 
 
-def suppress(corners: Value, scores: Value, *, overlap: float, least: float, most: int) -> Value:
-    """NMS on groups of boxes (G, B, 4) with scores (G, B): the survivors' flat positions.
+def non_max_suppression(
+    corners: Value, scores: Value, *, overlap: float, least: float, most: int
+) -> Value:
+    """From boxes (N, B, 4) and scores (N, classes, B): rows of picture, class and box.
 
-    They come by group, then by falling score. A group keeps at most `most`, all above `least`.
+    They come in that order, then by falling score. A class keeps at most `most`, all above `least`.
     """
     net = corners.net
-    groups, count = scores.shape
-    inputs = [
-        corners,
-        unsqueeze(scores, 1),
-        net.sizes([most]),
-        net.constant([overlap]),
-        net.constant([least]),
-    ]
-    found = net.node(
-        "NonMaxSuppression", inputs, (example(groups) * min(example(count), most), 3), "int64"
+    inputs = [corners, scores, net.sizes([most]), net.constant([overlap]), net.constant([least])]
+    count = example(product(scores.shape[:2])) * min(example(scores.shape[2]), most)
+    return net.with_open_axis(net.node("NonMaxSuppression", inputs, (count, 3), "int64"), 0)
+
+
+def suppress(corners: Value, scores: Value, *, overlap: float, least: float, most: int) -> Value:
+    """NMS on groups of boxes (G, B, 4) with scores (G, B): the survivors' flat positions."""
+    found = non_max_suppression(
+        corners, unsqueeze(scores, 1), overlap=overlap, least=least, most=most
     )
-    net.with_open_axis(found, 0)
-    return gather(found, 0, axis=1) * count + gather(found, 2, axis=1)
+    return gather(found, 0, axis=1) * scores.shape[1] + gather(found, 2, axis=1)

@@ -15,6 +15,7 @@ from darkroast.engines.choice import checked
 from darkroast.errors import Error, one_of
 from darkroast.graph.core import Array
 from darkroast.graph.weights import Weights
+from darkroast.images.reading import Picture
 from darkroast.network import pictures
 from darkroast.network.model import Definition, Model
 from darkroast.network.network import Network
@@ -43,6 +44,7 @@ def load(
     channels: str | None = None,
     letterbox: bool | None = None,
     allow_python: bool = False,
+    int8: files.PathLike | Sequence[Picture] | None = None,
 ) -> Network:
     """Open a Darknet `.cfg` or a Caffe `.prototxt`, told apart by content, with its weights.
 

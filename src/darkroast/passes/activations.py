@@ -1,11 +1,12 @@
-"""Faster forms of Mish, which opset 17 spells as three nodes."""
+"""Faster forms of activations. Opset 17 spells Mish as three nodes."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from darkroast.graph import emit
 from darkroast.graph.builder import Builder, Value
 from darkroast.graph.core import Graph, Node
-from darkroast.passes.structure import producers, rewrite
+from darkroast.passes.structure import producers, readers, rewrite
 
 
 def fuse_mish(graph: Graph) -> Graph:
@@ -40,3 +41,21 @@ def _replace_mish(graph: Graph, form: Callable[[Value], Value]) -> Graph:
         return form(net.value(node.inputs[0])) if is_mish else None
 
     return rewrite(graph, rule)
+
+
+def rectify_in_place(graph: Graph) -> Graph:
+    """Let a leaky ReLU overwrite a batch norm's output, which no backward pass needs. For PyTorch."""
+    made_by, uses = producers(graph), readers(graph)
+
+    def marked(node: Node) -> Node:
+        source = made_by.get(node.inputs[0]) if node.op == "LeakyRelu" else None
+        if (
+            source
+            and source.op == "TrainingBatchNorm"
+            and len(uses[node.inputs[0]]) == 1
+            and node.attrs["alpha"] > 0
+        ):
+            return replace(node, attrs={**node.attrs, "in_place": True})
+        return node
+
+    return replace(graph, nodes=list(map(marked, graph.nodes)))

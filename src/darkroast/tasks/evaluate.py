@@ -34,7 +34,13 @@ class DetectorScore:
 
 
 def judge(
-    model: Model, samples: Sequence[Sample], threshold: float, *, clip: bool, track: Track = iter
+    model: Model,
+    samples: Sequence[Sample],
+    threshold: float,
+    *,
+    clip: bool,
+    nms: float = _NMS,
+    track: Track = iter,
 ) -> Iterator[Judged]:
     """Each picture's detections beside its truth."""
     sizes: list[Size] = []
@@ -44,7 +50,7 @@ def judge(
         sizes.append(prepared.source)
         return prepared
 
-    detections = pictures.detect_all(model, map_ahead(prepare, samples), threshold, _NMS)
+    detections = pictures.detect_all(model, map_ahead(prepare, samples), threshold, nms)
     for index, (sample, found) in enumerate(zip(track(samples), detections)):
         extent = np.array(sizes[index] * 2, np.float32)
         yield Judged(
@@ -54,6 +60,7 @@ def judge(
             to_corners(sample.boxes[:, :4]) * extent,
             sample.boxes[:, 4].astype(int),
             sample.boxes[:, 5] > 0,
+            sizes[index],
         )
 
 

@@ -1,6 +1,6 @@
 """Training a Caffe net: its data layers, its weighted losses and its test nets."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from darkroast.data.batches import GivenBatches
 from darkroast.data.prefetch import Stream
 from darkroast.engines.pytorch.runner import to_array
 from darkroast.errors import Error, some
-from darkroast.graph.core import Graph
+from darkroast.graph.core import Array, Graph
 from darkroast.network.model import Model
 from darkroast.solver import events
 from darkroast.solver.settings import Settings
@@ -32,6 +32,8 @@ class CaffeJob(Job):
         self._tests, self.test_models = tests, [test for test, _ in tests]
         self._given = None if data is None else Stream(GivenBatches(data), workers=0)
         self.held_inputs: dict[str, Any] = {}  # what a pycaffe script has put in the input blobs
+        self.keeps_every_blob = False
+        self.last_test_outputs: list[Mapping[str, Array]] = []
         self.pin_batches(model.streams)
 
     def streams(self) -> list[Stream[Any]]:
@@ -57,7 +59,10 @@ class CaffeJob(Job):
         return Batch(graph, {graph.inputs[name]: array for name, array in inputs.items()})
 
     def values_needed(self, graph: Graph) -> list[str]:
-        return [*graph.losses, *graph.outputs.values()]
+        return [
+            *graph.losses,
+            *(graph.named_values() if self.keeps_every_blob else graph.outputs).values(),
+        ]
 
     def objective(self, batch: Batch, values: Mapping[str, Tensor]) -> Objective:
         if not batch.graph.losses:
@@ -72,11 +77,29 @@ class CaffeJob(Job):
         return Objective(loss, [(loss, torch.ones_like(loss))])
 
     def last_outputs(self) -> Mapping[str, Any]:
-        outputs = self._batches[-1].graph.outputs if self._batches else {}
-        return {name: to_array(self._values[value].float()) for name, value in outputs.items()}
+        return {
+            name: array
+            for name, array in sorted(self.last_blobs().items())
+            if name in self.model.graph.outputs
+        }
+
+    def last_blobs(self) -> dict[str, Array]:
+        """Those that the last pass kept."""
+        named = self._batches[-1].graph.named_values() if self._batches else {}
+        return {
+            name: to_array(self._values[v].float())
+            for name, v in named.items()
+            if v in self._values
+        }
 
     def test(self, iteration: int) -> events.Tested:
-        results = [mean_of_passes(test_passes(model, passes)) for model, passes in self._tests]
+        self.last_test_outputs = [{} for _ in self._tests]
+        results = [mean_of_passes(self._test_passes(index)) for index in range(len(self._tests))]
         return events.Tested(
             iteration, [scores for scores, _ in results], [loss for _, loss in results]
         )
+
+    def _test_passes(self, index: int) -> Iterator[tuple[dict[str, Array], float]]:
+        for outputs, loss in test_passes(*self._tests[index]):
+            self.last_test_outputs[index] = outputs
+            yield outputs, loss

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from darkroast.data.prefetch import Stream
-from darkroast.engines.pytorch import training_ops
 from darkroast.engines.pytorch.devices import exact_float32, find_device
 from darkroast.engines.pytorch.program import Program
 from darkroast.engines.pytorch.runner import Tensors, optimise, to_array, to_tensor
+from darkroast.engines.pytorch.training_ops import seeded
 from darkroast.graph.core import PROGRESS, Graph, Layer
 from darkroast.network.model import Model, Recent
 from darkroast.passes.structure import select
@@ -42,7 +42,6 @@ class Job(ABC):
         self.test_models: list[Model] = []
         self._max_iter, self._mixed_precision = max_iter, mixed_precision
         self._programs: Recent[tuple[Graph, Program]] = Recent(32)
-        self._generator = torch.Generator(self.device)
         self._batches: list[Batch] = []  # of the current iteration
         self._values: dict[str, Tensor] = {}  # of the last pass
         self._iteration = 0
@@ -77,10 +76,9 @@ class Job(ABC):
     def run_pass(self, iteration: int, index: int, *, backward: bool, observe: bool) -> Tensor:
         if not index:
             self._batches, self._iteration = [], iteration
-            self._restart_randomness()
         self._batches.append(self.next_batch())
         with torch.set_grad_enabled(backward), exact_float32(self.device):
-            values = self._forward(self._batches[-1], observe)
+            values = self._forward(index, observe)
             objective = self.objective(self._batches[-1], values)
             if roots := [
                 (value, gradient) for value, gradient in objective.roots if value.requires_grad
@@ -94,18 +92,8 @@ class Job(ABC):
         self.model.weights.touch()
         return objective.loss.detach()
 
-    def _restart_randomness(self) -> None:
-        """Dropout depends on the seed and the iteration alone, so a resumed run repeats it."""
-        share = self.model.share
-        self._generator.manual_seed(
-            int(
-                np.random.SeedSequence([share.seed, share.rank, self._iteration]).generate_state(1)[
-                    0
-                ]
-            )
-        )
-
-    def _forward(self, batch: Batch, observe: bool) -> dict[str, Tensor]:
+    def _forward(self, index: int, observe: bool) -> dict[str, Tensor]:
+        batch, share = self._batches[index], self.model.share
         graph = batch.graph
         _, program = self._programs.get(
             (id(graph), observe), lambda: (graph, self._compile(graph, observe))
@@ -113,17 +101,13 @@ class Job(ABC):
         feeds = {**self.model.states_for(graph), **batch.feeds}
         if PROGRESS in graph.constants:
             feeds[PROGRESS] = np.array((self._iteration + 1) / max(self._max_iter, 1), np.float32)
-        token = training_ops.generator.set(self._generator)
-        try:
-            with torch.autocast(self.device.type, torch.bfloat16, enabled=self._mixed_precision):
-                values = program(
-                    {
-                        **self.tensors,
-                        **{name: to_tensor(x, self.device) for name, x in feeds.items()},
-                    }
-                )
-        finally:
-            training_ops.generator.reset(token)
+        with (
+            seeded(self.device, share.seed, share.rank, self._iteration, index),
+            torch.autocast(self.device.type, torch.bfloat16, enabled=self._mixed_precision),
+        ):
+            values = program(
+                {**self.tensors, **{name: to_tensor(x, self.device) for name, x in feeds.items()}}
+            )
         self.model.states |= {
             state.initial: to_array(values[state.final].float()) for state in graph.states
         }
@@ -176,13 +160,12 @@ class Job(ABC):
         def named(layer: Layer) -> str:
             return f"layer {layer.name} ({layer.type}, {layer.place})"
 
-        self._restart_randomness()
-        for batch in self._batches:
+        for index, batch in enumerate(self._batches):
             for name, value in batch.graph.inputs.items():
                 if value in batch.feeds and not _is_finite(torch.as_tensor(batch.feeds[value])):
                     return f"the input {name} is not finite"
             with torch.no_grad():
-                values = self._forward(batch, observe=True)
+                values = self._forward(index, observe=True)
             for layer in batch.graph.layers:
                 if not all(_is_finite(values[port.value]) for port in layer.outputs):
                     return f"the output of {named(layer)} is not finite"

@@ -11,7 +11,7 @@ from darkroast.engines.pytorch.devices import exact_float32, find_device
 from darkroast.engines.pytorch.program import Program
 from darkroast.graph.core import Array, Graph
 from darkroast.graph.weights import Weights
-from darkroast.passes.activations import fuse_mish
+from darkroast.passes.activations import fuse_mish, rectify_in_place
 from darkroast.passes.structure import drop_identities
 
 
@@ -62,7 +62,7 @@ def changes_weights(graph: Graph) -> bool:
 
 
 def optimise(graph: Graph, *, training: bool = False, on_cpu: bool = False) -> Graph:
-    return fuse_mish(drop_identities(graph))
+    return rectify_in_place(fuse_mish(drop_identities(graph)))
 
 
 class TorchRunner:

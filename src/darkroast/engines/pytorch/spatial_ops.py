@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from darkroast.engines.pytorch.narrow import Pointwise, suits_pointwise
 from darkroast.engines.pytorch.registry import implements
 from darkroast.engines.pytorch.tensor_ops import pad
 
@@ -38,6 +39,9 @@ def conv(
     if x.ndim == 4 and (x.is_cpu or torch.is_autocast_enabled(x.device.type)):
         # oneDNN and tensor cores work in this layout; later operators keep it.
         x = x.to(memory_format=torch.channels_last)
+    if group == 1 and strides == [1, 1] and not any(pads) and suits_pointwise(x, weights):
+        y: Tensor = Pointwise.apply(x, weights, bias)
+        return y
     x, padding = _even_padding(x, pads)
     return _CONVOLUTIONS[len(kernel_shape)](x, weights, bias, strides, padding, dilations, group)
 

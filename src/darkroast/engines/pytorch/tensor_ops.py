@@ -56,8 +56,8 @@ def divide(a: Tensor, b: Tensor) -> Tensor:
 
 
 @implements("LeakyRelu")
-def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
-    return F.leaky_relu(x, alpha)
+def leaky_relu(x: Tensor, *, alpha: float = 0.01, in_place: bool = False) -> Tensor:
+    return F.leaky_relu(x, alpha, in_place)
 
 
 @implements("PRelu")

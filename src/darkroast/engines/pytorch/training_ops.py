@@ -1,22 +1,35 @@
 """The operators of our own domain, which only this engine runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from darkroast.engines.pytorch.narrow import NarrowBatchNorm, is_narrow
 from darkroast.engines.pytorch.registry import implements
 
-# A solver sets this, so that its runs repeat whatever else draws random numbers.
-generator: ContextVar[torch.Generator | None] = ContextVar("generator", default=None)
+_generator: ContextVar[torch.Generator | None] = ContextVar("generator", default=None)
+
+
+@contextmanager
+def seeded(device: torch.device | str, *key: int) -> Iterator[None]:
+    """Make the block's random numbers depend on `key` alone, whatever else draws some."""
+    seed = int(np.random.SeedSequence(key).generate_state(1)[0])
+    token = _generator.set(torch.Generator(device).manual_seed(seed))
+    try:
+        yield
+    finally:
+        _generator.reset(token)
 
 
 @implements("Uniform", on_host=(1,))
 def uniform(like: Tensor, shape: list[int]) -> Tensor:
-    return torch.rand(shape, generator=generator.get(), device=like.device)
+    return torch.rand(shape, generator=_generator.get(), device=like.device)
 
 
 @implements("TrainingBatchNorm")
@@ -35,15 +48,20 @@ def training_batch_norm(
     # A channel with one value has no variance, and PyTorch refuses it; twice over, it has 0.
     lone = x.numel() == x.shape[1]
     batch = torch.cat([x, x]) if lone else x
-    if count is None and keep + take == 1:
-        y = F.batch_norm(batch, mean.data, variance.data, scale, bias, True, take, epsilon)
+    y: Tensor
+    if scale is not None and is_narrow(x):
+        y, *fresh = NarrowBatchNorm.apply(x, scale, bias, epsilon)
+    elif count is None and keep + take == 1:
+        y, fresh = (
+            F.batch_norm(batch, mean.data, variance.data, scale, bias, True, take, epsilon),
+            [],
+        )
     else:
         fresh = [torch.zeros_like(mean.data), torch.zeros_like(variance.data)]
         y = F.batch_norm(batch, fresh[0], fresh[1], scale, bias, True, 1.0, epsilon)
-        mean.data.mul_(keep).add_(fresh[0], alpha=take)
-        variance.data.mul_(keep).add_(fresh[1], alpha=take)
-        if count is not None:
-            count.data.mul_(keep).add_(take)
+    for stored, value in zip((mean, variance, count), [*fresh, 1] if fresh else []):
+        if stored is not None:
+            stored.data.mul_(keep).add_(value, alpha=take)
     return y[:1] if lone else y
 
 

@@ -1,0 +1,226 @@
+"""The `caffe` program's verbs, and the tools that make its databases."""
+
+import sys
+from argparse import Namespace
+
+from darkroast.cli import output
+from darkroast.cli.stand_ins.caffe_log import SolverLog, elements, log
+from darkroast.cli.stand_ins.parsing import Verb, dispatch
+from darkroast.errors import Error, one_of, require_torch
+from darkroast.network.loading import load
+from darkroast.network.model import Model
+from darkroast.network.network import model_of
+
+
+def _needed(arguments: Namespace, flag: str) -> str:
+    if not (value := getattr(arguments, flag)):
+        raise Error(f"-{flag} is needed", hint=f"pass -{flag} FILE")
+    return str(value)
+
+
+def _items(text: str | None) -> list[str]:
+    return [item for item in (text or "").split(",") if item]
+
+
+def _train(arguments: Namespace) -> None:
+    from darkroast.training.devices import spread_over
+    from darkroast.training.request import Request
+    from darkroast.training.solver import open_solver, run_of
+
+    if arguments.snapshot and arguments.weights:
+        raise Error(
+            "-snapshot and -weights were both given",
+            hint="resume from a snapshot, or fine-tune from weights",
+        )
+    chosen = {
+        "SIGINT": arguments.sigint_effect,
+        "SIGHUP": arguments.sighup_effect,
+        "SIGTERM": "stop",
+    }
+    effects = {
+        name: one_of("the signal effect", effect, ("stop", "snapshot", "none"))
+        for name, effect in chosen.items()
+    }
+    request = Request(
+        _needed(arguments, "solver"),
+        weights=_items(arguments.weights),
+        device=spread_over(arguments.gpu, sys.argv[1:]) if arguments.gpu else None,
+        level=arguments.level,
+        stages=_items(arguments.stage),
+        allow_python=arguments.allow_python,
+    )
+    solver = open_solver(request, effects)
+    run = run_of(solver)
+    if run.solver_file is None:
+        raise Error("is a cfg, not a solver", where=arguments.solver, hint="use darkroast train")
+    log(
+        "caffe.cpp:211",
+        "Use CPU."
+        if run.job.device.type == "cpu"
+        else f"Using GPUs {arguments.gpu or run.job.device.index}",
+    )
+    for path in request.weights:
+        log("caffe.cpp:155", f"Finetuning from {path}")
+    if arguments.snapshot:
+        log("caffe.cpp:234", f"Resuming from {solver.restore(arguments.snapshot)}")
+    log("caffe.cpp:248", "Starting Optimization")
+    log(
+        "solver.cpp:272",
+        f"Solving {getattr(getattr(run.job.model.definition, 'message', None), 'name', '')}",
+    )
+    log("solver.cpp:273", f"Learning Rate Policy: {run.solver_file.message.lr_policy}")
+    run.loop.listeners.append(SolverLog(run))
+    solver.solve()
+    log(
+        "solver.cpp:315",
+        "Optimization Done."
+        if solver.iteration >= solver.settings.max_iter
+        else "Optimization stopped early.",
+    )
+    log("caffe.cpp:259", "Optimization Done.")
+
+
+def _open(arguments: Namespace, weights: str | None, phase: str) -> Model:
+    if arguments.iterations < 1:
+        raise Error(f"-iterations is {arguments.iterations}, but at least 1 is needed")
+    device = f"cuda:{arguments.gpu.replace('all', '0').split(',')[0]}" if arguments.gpu else "cpu"
+    state = {"phase": phase, "level": arguments.level, "stages": _items(arguments.stage)}
+    return model_of(
+        load(
+            _needed(arguments, "model"),
+            weights,
+            device=device,
+            allow_python=arguments.allow_python,
+            **state,
+        )
+    )
+
+
+def _test(arguments: Namespace) -> None:
+    from darkroast.tasks.evaluate import mean_of_passes, test_passes
+
+    model, passes = _open(arguments, _needed(arguments, "weights"), "test"), []
+    log("caffe.cpp:290", f"Running for {arguments.iterations} iterations.")
+    for index, result in enumerate(test_passes(model, arguments.iterations)):
+        passes.append(result)
+        for text in elements(model.graph, result[0], weighted=False):
+            log("caffe.cpp:313", f"Batch {index}, {text}")
+    means, loss = mean_of_passes(passes)
+    log("caffe.cpp:318", f"Loss: {loss:g}")
+    for text in elements(model.graph, means):
+        log("caffe.cpp:330", text)
+
+
+def _time(arguments: Namespace) -> None:
+    from darkroast.tasks.timing import time_layers
+
+    model = _open(arguments, None, arguments.phase)
+    log("caffe.cpp:374", "*** Benchmark begins ***")
+    log("caffe.cpp:375", f"Testing for {arguments.iterations} iterations.")
+    timing = time_layers(model, arguments.iterations, backward=True)
+    log("caffe.cpp:406", "Average time per layer: ")
+    for name, seconds in timing.forward.items():
+        log("caffe.cpp:409", f"{name:>10}\tforward: {seconds * 1e3:g} ms.")
+        log("caffe.cpp:412", f"{name:>10}\tbackward: {timing.backward[name] * 1e3:g} ms.")
+    forward, backward = timing.whole * 1e3, sum(timing.backward.values()) * 1e3
+    log("caffe.cpp:417", f"Average Forward pass: {forward:g} ms.")
+    log("caffe.cpp:419", f"Average Backward pass: {backward:g} ms.")
+    log("caffe.cpp:421", f"Average Forward-Backward: {forward + backward:g} ms.")
+    log("caffe.cpp:423", f"Total Time: {(forward + backward) * arguments.iterations:g} ms.")
+    log("caffe.cpp:424", "*** Benchmark ends ***")
+
+
+def _device_query(arguments: Namespace) -> None:
+    require_torch("device_query")
+    import torch
+
+    from darkroast.engines.pytorch.devices import find_device
+
+    log("caffe.cpp:138", f"Querying GPUs {arguments.gpu or ''}")
+    for number in (
+        range(torch.cuda.device_count())
+        if arguments.gpu in (None, "all")
+        else _items(arguments.gpu)
+    ):
+        gpu = torch.cuda.get_device_properties(find_device(f"cuda:{number}"))
+        facts = {
+            "Device id": number,
+            "Major revision number": gpu.major,
+            "Minor revision number": gpu.minor,
+            "Name": gpu.name,
+            "Total global memory": gpu.total_memory,
+            "Number of multiprocessors": gpu.multi_processor_count,
+        }
+        for name, value in facts.items():
+            log("common.cpp:178", f"{name + ':':31}{value}")
+    if not torch.cuda.device_count():
+        output.say("PyTorch sees no GPU")
+
+
+def _convert_imageset(arguments: Namespace) -> None:
+    from darkroast.tasks.imagesets import ImagesetOptions, convert_imageset
+
+    encoding = arguments.encode_type or ("" if arguments.encoded else None)
+    size = max(arguments.resize_width, 0), max(arguments.resize_height, 0)
+    options = ImagesetOptions(
+        arguments.backend, arguments.gray, arguments.shuffle, size, arguments.check_size, encoding
+    )
+    log(
+        "convert_imageset.cpp:153",
+        f"Processed {convert_imageset(arguments.root, arguments.list, arguments.db, options)} files.",
+    )
+
+
+def _compute_image_mean(arguments: Namespace) -> None:
+    from darkroast.tasks.imagesets import compute_image_mean
+
+    mean = compute_image_mean(arguments.db, arguments.out)
+    log("compute_image_mean.cpp:114", f"Number of channels: {len(mean)}")
+    for channel, plane in enumerate(mean):
+        log("compute_image_mean.cpp:119", f"mean_value channel [{channel}]: {plane.mean():g}")
+
+
+_NET = {
+    "gpu": None,
+    "level": 0,
+    "stage": None,
+    "allow_python": False,
+    "logtostderr": False,
+    "alsologtostderr": False,
+}
+_SWITCHES = dict.fromkeys(["gray", "shuffle", "check_size", "encoded"], False)
+_VERBS = {
+    "train": Verb(
+        _train,
+        "",
+        {
+            "solver": None,
+            "weights": None,
+            "snapshot": None,
+            "sigint_effect": "stop",
+            "sighup_effect": "snapshot",
+            **_NET,
+        },
+    ),
+    "test": Verb(_test, "", {"model": None, "weights": None, "iterations": 50, **_NET}),
+    "time": Verb(
+        _time, "", {"model": None, "weights": None, "iterations": 50, "phase": "TRAIN", **_NET}
+    ),
+    "device_query": Verb(_device_query, "", {"gpu": None}),
+    "convert_imageset": Verb(
+        _convert_imageset,
+        "ROOT LIST DB",
+        {
+            "backend": "lmdb",
+            "resize_height": 0,
+            "resize_width": 0,
+            "encode_type": None,
+            **_SWITCHES,
+        },
+    ),
+    "compute_image_mean": Verb(_compute_image_mean, "DB [OUT]", {"backend": "lmdb"}),
+}
+
+
+def main(arguments: list[str]) -> None:
+    dispatch("caffe", _VERBS, arguments, "train -solver solver.prototxt -weights start.caffemodel")

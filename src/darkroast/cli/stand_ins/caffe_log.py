@@ -1,0 +1,87 @@
+"""Caffe's log, line for line, as `parse_log.py` and people's own scripts read it."""
+
+import os
+import time
+from collections.abc import Iterator, Mapping
+from datetime import datetime
+from typing import Any
+
+import numpy as np
+
+from darkroast.cli import output
+from darkroast.graph.core import Graph
+from darkroast.solver import events
+
+
+def log(origin: str, text: str) -> None:
+    if output.is_leader():
+        output.say(f"I{datetime.now():%m%d %H:%M:%S.%f} {os.getpid():5} {origin}] {text}")
+
+
+def elements(graph: Graph, outputs: Mapping[str, Any], *, weighted: bool = True) -> Iterator[str]:
+    for name, array in outputs.items():
+        weight = graph.losses.get(graph.outputs.get(name, ""), 0) * weighted
+        for value in np.ravel(array):
+            yield f"{name} = {value:g}" + f" (* {weight:g} = {weight * value:g} loss)" * bool(
+                weight
+            )
+
+
+class SolverLog:
+    def __init__(self, run: Any) -> None:
+        self._run = run
+        self._last_display = time.perf_counter(), run.loop.iteration
+
+    def __call__(self, event: events.Event) -> None:
+        if isinstance(event, events.Updated):
+            self._updated(event)
+        elif isinstance(event, events.Tested):
+            self._tested(event)
+        elif isinstance(event, events.Saved):
+            kind = "HDF5" if event.paths[-1].endswith(".h5") else "binary proto"
+            log("solver.cpp:447", f"Snapshotting to {kind} file {event.paths[0]}")
+            log("sgd_solver.cpp:273", f"Snapshotting solver state to {kind} file {event.paths[-1]}")
+        elif isinstance(event, events.ClosingLoss):
+            log("solver.cpp:310", f"Iteration {event.iteration}, loss = {event.smoothed_loss:g}")
+
+    def _tested(self, event: events.Tested) -> None:
+        for index, (model, scores, loss) in enumerate(
+            zip(self._run.job.test_models, event.scores, event.losses)
+        ):
+            log("solver.cpp:330", f"Iteration {event.iteration}, Testing net (#{index})")
+            if self._run.loop.settings.test_compute_loss and loss is not None:
+                log("solver.cpp:383", f"Test loss: {loss:g}")
+            for number, text in enumerate(elements(model.graph, scores)):
+                log("solver.cpp:397", f"    Test net output #{number}: {text}")
+
+    def _updated(self, event: events.Updated) -> None:
+        settings, t = self._run.loop.settings, event.iteration
+        for size in event.magnitudes:
+            log("net.cpp:591", f"    [Forward] Layer {size.layer}, {size.what} data: {size.data:g}")
+        for size in reversed(event.magnitudes):
+            if size.diff is not None:
+                log(
+                    "net.cpp:619",
+                    f"    [Backward] Layer {size.layer}, {size.what} diff: {size.diff:g}",
+                )
+        if event.is_displayed:
+            (then, before), self._last_display = self._last_display, (time.perf_counter(), t)
+            seconds = self._last_display[0] - then
+            log(
+                "solver.cpp:218",
+                f"Iteration {t} ({(t - before) / seconds:g} iter/s, {seconds:g}s/{settings.display} iters), loss = {event.smoothed_loss:g}",
+            )
+            for number, text in enumerate(elements(self._run.job.model.graph, event.outputs)):
+                log("solver.cpp:237", f"    Train net output #{number}: {text}")
+        if any(start == t for start, _ in settings.schedule.milestones):
+            log(
+                "sgd_solver.cpp:46",
+                f"MultiStep Status: Iteration {t}, step = {settings.schedule.steps_taken(t + 1)}",
+            )
+        if event.is_displayed:
+            log("sgd_solver.cpp:105", f"Iteration {t}, lr = {event.rate:g}")
+        if (limit := settings.clip_gradients) is not None and (norm := event.gradient_norm) > limit:
+            log(
+                "sgd_solver.cpp:92",
+                f"Gradient clipping: scaling down gradients (L2 norm {norm:g} > {limit:g}) by scale factor {limit / norm:g}",
+            )

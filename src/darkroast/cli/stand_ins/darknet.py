@@ -1,0 +1,61 @@
+"""The `darknet` program's verbs."""
+
+from argparse import Namespace
+
+from darkroast.cli.stand_ins import darknet_running as running
+from darkroast.cli.stand_ins import darknet_scoring as scoring
+from darkroast.cli.stand_ins import darknet_training as training
+from darkroast.cli.stand_ins.parsing import Verb, dispatch
+
+# There is no window to show, and the hierarchy's threshold is fixed at Darknet's default.
+_COMMON = {"dont_show": False, "nogpu": False, "i": -1}
+_TEST = {
+    **_COMMON,
+    "thresh": 0.25,
+    "ext_output": False,
+    "letter_box": False,
+    "save_labels": False,
+    "out": None,
+}
+_TRAIN = {**_COMMON, "clear": False, "gpus": None}
+_FILES = "DATA CFG WEIGHTS"
+
+
+def _detect(arguments: Namespace) -> None:
+    running.test(Namespace(data="cfg/coco.data", **vars(arguments)))
+
+
+_VERBS = {
+    "detect": Verb(_detect, "CFG WEIGHTS [IMAGE]", {**_TEST, "thresh": 0.24}),
+    "detector test": Verb(running.test, f"{_FILES} [IMAGE]", _TEST),
+    "detector demo": Verb(
+        running.demo,
+        f"{_FILES} VIDEO",
+        {**_COMMON, "thresh": 0.25, "ext_output": False, "letter_box": False, "out_filename": None},
+    ),
+    "detector train": Verb(
+        training.train, "DATA CFG [WEIGHTS]", {**_TRAIN, "map": False, "mAP_epochs": 4}
+    ),
+    "detector map": Verb(
+        scoring.mean_average_precision,
+        _FILES,
+        {**_COMMON, "thresh": 0.25, "iou_thresh": 0.5, "points": 0, "letter_box": False},
+    ),
+    "detector valid": Verb(scoring.valid, _FILES, {**_COMMON, "out": None, "letter_box": False}),
+    "detector calc_anchors": Verb(
+        training.calc_anchors, "DATA", {**_COMMON, "num_of_clusters": 5, "width": 0, "height": 0}
+    ),
+    "classifier predict": Verb(running.predict, f"{_FILES} [IMAGE]", {**_COMMON, "t": 0}),
+    "classifier train": Verb(training.train, "DATA CFG [WEIGHTS]", {**_TRAIN, "topk": False}),
+    "classifier valid": Verb(scoring.classifier_valid, _FILES, _COMMON),
+    "partial": Verb(training.partial, "CFG WEIGHTS OUT LAYERS", _COMMON),
+}
+
+
+def main(arguments: list[str]) -> None:
+    dispatch(
+        "darknet",
+        _VERBS,
+        arguments,
+        "detector test obj.data net.cfg net.weights dog.jpg -ext_output",
+    )

@@ -1,0 +1,170 @@
+"""`detector test`, `detector demo` and `classifier predict`."""
+
+import json
+import os
+import sys
+import time
+from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from darkroast import files
+from darkroast.cli import REFUSED, output
+from darkroast.darknet.data_file import DataFile, read_data_file
+from darkroast.data.labels import label_paths
+from darkroast.detection.boxes import from_corners
+from darkroast.errors import Error
+from darkroast.images.drawing import save_picture
+from darkroast.network import pictures
+from darkroast.network.loading import load
+from darkroast.network.model import Model
+from darkroast.network.network import model_of
+from darkroast.network.results import Detections
+
+_NMS = 0.45
+
+
+def open_project(arguments: Namespace) -> tuple[DataFile, Model]:
+    data = read_data_file(arguments.data)
+    network = load(
+        arguments.cfg,
+        arguments.weights,
+        names=data.names_path or data.labels_path,
+        device="cpu" if arguments.i < 0 or arguments.nogpu else f"cuda:{arguments.i}",
+        letterbox=getattr(arguments, "letter_box", False) or None,
+        optimize="startup" if getattr(arguments, "image", None) else "speed",
+    )
+    return data, model_of(network)
+
+
+def _paths(image: str | None) -> Iterator[str]:
+    if image:
+        yield image
+        return
+    sys.stdout.write("Enter Image Path: ")
+    sys.stdout.flush()
+    for line in sys.stdin:
+        if path := files.unquote(line.strip().lstrip("\ufeff")):
+            yield path
+            sys.stdout.write("Enter Image Path: ")
+            sys.stdout.flush()
+
+
+def _for_each_picture(
+    model: Model, image: str | None, handle: Callable[[str, pictures.Prepared], None]
+) -> bool:
+    """Whether every picture could be read."""
+    is_clean = True
+    for path in _paths(image):
+        try:
+            prepared = pictures.prepare_picture(model, path)
+        except Error as error:
+            output.say(f"error: {error}")
+            is_clean = False
+        else:
+            handle(path, prepared)
+    return is_clean
+
+
+def _print_objects(found: Detections, extended: bool) -> None:
+    """Boxes from left to right, each with its classes, best first."""
+    by_box = defaultdict(list)
+    for box, name, score in zip(found.boxes.tolist(), found.names, found.scores):
+        if not name.startswith("dont_show"):
+            by_box[tuple(box)].append(f"{name}: {score * 100:.0f}%")
+    for (x1, y1, x2, y2), lines in sorted(by_box.items()):
+        place = f"\t(left_x: {x1:4.0f}   top_y: {y1:4.0f}   width: {x2 - x1:4.0f}   height: {y2 - y1:4.0f})"
+        for line in lines:
+            output.result(line + place * extended)
+
+
+def test(arguments: Namespace) -> None:
+    (_, model), frames = open_project(arguments), list[dict[str, Any]]()
+
+    def handle(path: str, prepared: pictures.Prepared) -> None:
+        start = time.perf_counter()
+        (found,) = pictures.detect_all(model, [prepared], arguments.thresh, _NMS)
+        output.result(
+            f"{path}: Predicted in {(time.perf_counter() - start) * 1e3:f} milli-seconds."
+        )
+        _print_objects(found, arguments.ext_output)
+        save_picture(found.draw(path), "predictions.jpg")
+        rows = list(
+            zip(
+                found.classes.tolist(),
+                found.names,
+                (from_corners(found.boxes) / (prepared.source * 2)).tolist(),
+                found.scores.tolist(),
+            )
+        )
+        objects = [
+            {
+                "class_id": label,
+                "name": name,
+                "relative_coordinates": dict(
+                    zip(("center_x", "center_y", "width", "height"), np.round(box, 6).tolist())
+                ),
+                "confidence": round(score, 6),
+            }
+            for label, name, box, score in rows
+            if not name.startswith("dont_show")
+        ]
+        frames.append({"frame_id": len(frames) + 1, "filename": path, "objects": objects})
+        if arguments.save_labels:
+            best = {tuple(box): label for label, _, box, _ in rows[::-1]}
+            files.write_text(
+                _label_target(path),
+                "".join(
+                    f"{label} {' '.join(f'{v:.4f}' for v in box)}\n" for box, label in best.items()
+                ),
+            )
+
+    is_clean = _for_each_picture(model, arguments.image, handle)
+    if arguments.out:
+        files.write_text(arguments.out, json.dumps(frames, indent=1, ensure_ascii=False) + "\n")
+    if not is_clean:
+        sys.exit(REFUSED)
+
+
+def _label_target(picture: str) -> str:
+    """Beside the picture, except in the VOC and COCO layouts, where Darknet writes to `labels`."""
+    beside, in_labels, *_ = label_paths(picture)
+    folder = os.path.dirname(picture).replace("\\", "/")
+    is_sorted = "JPEGImages" in folder.split("/") or folder.endswith(
+        tuple(f"images/{s}{y}" for s in ("train", "val") for y in (2014, 2017))
+    )
+    return in_labels if is_sorted else beside
+
+
+def demo(arguments: Namespace) -> None:
+    from darkroast.tasks.video import detect_in_video
+
+    (_, model), start = open_project(arguments), time.perf_counter()
+    previous = start
+    for count, found in enumerate(
+        detect_in_video(model, arguments.video, arguments.out_filename, arguments.thresh, _NMS), 1
+    ):
+        now = time.perf_counter()
+        output.result("Objects:\n")
+        _print_objects(found, arguments.ext_output)
+        output.result(f"\nFPS:{1 / (now - previous):.1f} \t AVG_FPS:{count / (now - start):.1f}")
+        previous = now
+
+
+def predict(arguments: Namespace) -> None:
+    data, model = open_project(arguments)
+
+    def handle(path: str, prepared: pictures.Prepared) -> None:
+        start = time.perf_counter()
+        (best,) = pictures.classify_all(model, [prepared], arguments.t or data.top or 1)
+        output.result(
+            f"{path}: Predicted in {(time.perf_counter() - start) * 1e3:f} milli-seconds."
+        )
+        for name, score in zip(best.names, best.scores):
+            output.result(f"{name}: {score:f}")
+
+    if not _for_each_picture(model, arguments.image, handle):
+        sys.exit(REFUSED)

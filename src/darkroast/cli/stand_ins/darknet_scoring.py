@@ -1,0 +1,105 @@
+"""`detector map`, `detector valid` and `classifier valid`."""
+
+import os
+from argparse import Namespace
+from collections.abc import Sequence
+
+from darkroast.cli import output
+from darkroast.cli.stand_ins.darknet_running import open_project
+from darkroast.errors import one_of
+
+
+def mean_average_precision(arguments: Namespace) -> None:
+    from darkroast.tasks.check import read_validation
+    from darkroast.tasks.evaluate import score_detector
+
+    _, model = open_project(arguments)
+    dataset, threshold = read_validation(arguments.data, model), arguments.thresh
+    score = score_detector(
+        model,
+        dataset.splits["valid"],
+        overlap=arguments.iou_thresh,
+        points=arguments.points,
+        track=output.track,
+    )
+    truths = sum(ranking.truths for ranking in score.rankings)
+    output.result(
+        f" detections_count = {sum(len(r.scores) for r in score.rankings)}, unique_truth_count = {truths}  "
+    )
+    hits, misses, overlap = 0, 0, 0.0
+    for label, (name, ranking, ap) in enumerate(zip(dataset.names, score.rankings, score.ap)):
+        confident = ranking.scores > threshold
+        right, wrong = (
+            int((confident & ranking.correct).sum()),
+            int((confident & ~ranking.correct).sum()),
+        )
+        hits, misses, overlap = (
+            hits + right,
+            misses + wrong,
+            overlap + ranking.overlaps[confident & ranking.correct].sum(),
+        )
+        output.result(
+            f"class_id = {label}, name = {name}, ap = {ap * 100:2.2f}%   \t (TP = {right}, FP = {wrong}) "
+        )
+    found = max(hits + misses, 1)
+    lead = f" for conf_thresh = {threshold:1.2f}"
+    output.result(
+        f"\n{lead}, precision = {hits / found:1.2f}, recall = {hits / max(truths, 1):1.2f}, F1-score = {2 * hits / (found + truths):1.2f} "
+    )
+    output.result(
+        f"{lead}, TP = {hits}, FP = {misses}, FN = {truths - hits}, average IoU = {overlap / found * 100:2.2f} % "
+    )
+    method = (
+        f"used {arguments.points} Recall-points"
+        if arguments.points
+        else "used Area-Under-Curve for each unique Recall"
+    )
+    output.result(f"\n IoU threshold = {arguments.iou_thresh * 100:2.0f} %, {method} ")
+    print_map(score.map, arguments.iou_thresh)
+
+
+def print_map(value: float, overlap: float = 0.5) -> None:
+    output.result(
+        f" mean average precision (mAP@{overlap:0.2f}) = {value:f}, or {value * 100:2.2f} % "
+    )
+
+
+def valid(arguments: Namespace) -> None:
+    from darkroast.data.datasets import unlabelled
+    from darkroast.network.pictures import class_count
+    from darkroast.tasks.evaluate import judge
+    from darkroast.tasks.submissions import write_coco, write_voc
+
+    data, model = open_project(arguments)
+    protocol, samples, classes = (
+        one_of("eval", data.protocol, ("voc", "coco")),
+        unlabelled(data.needed("valid")),
+        class_count(model),
+    )
+    results = zip(
+        (s.picture for s in samples),
+        judge(model, samples, 0.001, clip=True, nms=0.6, track=output.track),
+    )
+    names: Sequence[str] = model.pictures.names or list(map(str, range(classes)))
+    if protocol == "coco":
+        write_coco(
+            os.path.join(data.results, f"{arguments.out or 'coco_results'}.json"), classes, results
+        )
+    else:
+        write_voc(data.results, arguments.out or "comp4_det_test_", names[:classes], results)
+    output.say(f"wrote the detections of {len(samples)} pictures to {data.results}")
+
+
+def classifier_valid(arguments: Namespace) -> None:
+    from darkroast.tasks.check import read_validation
+    from darkroast.tasks.evaluate import label_ranks
+
+    data, model = open_project(arguments)
+    top, firsts, near = data.top or 1, 0, 0
+    for index, rank in enumerate(
+        label_ranks(model, read_validation(arguments.data, model).splits["valid"], top)
+    ):
+        firsts, near = firsts + (rank == 0), near + (rank < top)
+        output.result(
+            f"{index}: top 1: {firsts / (index + 1):f}, top {top}: {near / (index + 1):f}"
+        )

@@ -1,0 +1,127 @@
+"""`detector train`, `classifier train`, `calc_anchors` and `partial`."""
+
+import sys
+import time
+from argparse import Namespace
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from darkroast import files
+from darkroast.cli import output
+from darkroast.cli.stand_ins.darknet_scoring import print_map
+from darkroast.darknet.data_file import read_data_file
+from darkroast.darknet.definition import DarknetDefinition
+from darkroast.darknet.weights_file import read_header
+from darkroast.errors import Error
+from darkroast.network.loading import load
+from darkroast.network.network import model_of
+from darkroast.solver import events
+
+_DEFAULT_EPOCHS_BETWEEN_TESTS = 4
+
+
+class _Log:
+    def __init__(self, job: Any, end: int) -> None:
+        self._job, self._end = job, end
+        self._average: float | None = None
+        self._started = time.perf_counter()
+
+    def __call__(self, event: events.Event) -> None:
+        if isinstance(event, events.Started):
+            self._started = time.perf_counter()
+        elif isinstance(event, events.Updated):
+            seconds, done = time.perf_counter() - self._started, event.iteration + 1
+            self._average = (
+                event.loss if self._average is None else 0.9 * self._average + 0.1 * event.loss
+            )
+            output.result(
+                f" {done}: {event.loss:f}, {self._average:f} avg loss, {event.rate:f} rate, {seconds:f} seconds, "
+                f"{self._job.seen} images, {seconds * (self._end - done) / 3600:f} hours left"
+            )
+        elif isinstance(event, events.Saved):
+            for path in event.paths:
+                output.say(f"Saving weights to {path}")
+        elif isinstance(event, events.Tested):
+            for scores in event.scores:
+                print_map(scores["map"]) if "map" in scores else output.result(
+                    f" top 1: {scores['top1']:f}, top 5: {scores['top5']:f}"
+                )
+
+
+def train(arguments: Namespace) -> None:
+    from darkroast.training.devices import spread_over
+    from darkroast.training.records import Records
+    from darkroast.training.solver import Solver, run_of
+
+    gpus = arguments.gpus or (
+        str(arguments.i) if arguments.i >= 0 and not arguments.nogpu else None
+    )
+    # Darknet goes on from the count in the weights, unless -clear is given.
+    resumes = (
+        bool(arguments.weights)
+        and not arguments.clear
+        and read_header(arguments.weights, False)[0].seen > 0
+    )
+    solver = Solver(
+        arguments.cfg,
+        data=arguments.data,
+        weights=None if resumes else arguments.weights,
+        device=spread_over(gpus, sys.argv[1:]) if gpus else None,
+        test_interval=None
+        if getattr(arguments, "map", False) or getattr(arguments, "topk", False)
+        else 0,
+    )
+    run, epochs = run_of(solver), getattr(arguments, "mAP_epochs", _DEFAULT_EPOCHS_BETWEEN_TESTS)
+    if interval := solver.settings.test_interval:
+        run.loop.settings = replace(
+            solver.settings,
+            test_interval=max(interval * epochs // _DEFAULT_EPOCHS_BETWEEN_TESTS, 100),
+        )
+    if resumes:
+        solver.restore(arguments.weights)
+    if not run.loop.ranks.leads or solver.iteration >= solver.settings.max_iter:
+        solver.solve()
+        return
+    with closing(Records(".", solver.iteration)) as records:
+        run.loop.listeners += [records, _Log(run.job, solver.settings.max_iter)]
+        solver.solve()
+
+
+def calc_anchors(arguments: Namespace) -> None:
+    from darkroast.tasks.anchors import find_anchors
+    from darkroast.tasks.check import read_dataset
+
+    if min(arguments.width, arguments.height) < 1:
+        raise Error("calc_anchors needs the network's size", hint="pass -width and -height")
+    dataset = read_dataset(read_data_file(arguments.data), None, ["train"], open_pictures=False)
+    dataset.findings.report()
+    found = find_anchors(
+        dataset.splits["train"], arguments.num_of_clusters, (arguments.width, arguments.height)
+    )
+    form = "3.0f" if arguments.width > 32 else "2.4f"
+    anchors = ", ".join(f"{w:{form}},{h:{form}}" for w, h in found.sizes)
+    counters = f"counters_per_class = {', '.join(map(str, dataset.balance('train')))}"
+    files.write_text("anchors.txt", anchors)
+    files.write_text("counters_per_class.txt", counters)
+    output.result(
+        f"{counters}\n\n avg IoU = {found.mean_iou * 100:2.2f} % \n\nSaving anchors to the file: anchors.txt \nanchors = {anchors}"
+    )
+
+
+def partial(arguments: Namespace) -> None:
+    model = model_of(load(arguments.cfg, arguments.weights))
+    count = len(model.graph.layers)
+    if (
+        not isinstance(model.definition, DarknetDefinition)
+        or not arguments.layers.isdecimal()
+        or not 0 < int(arguments.layers) <= count
+    ):
+        raise Error(
+            f"needs a Darknet net and a count from 1 to {count}, but got {arguments.layers}",
+            where=arguments.cfg,
+        )
+    model.definition.write_weights(
+        arguments.out, model.graph, model.weights, layers=int(arguments.layers)
+    )
+    output.say(f"Saving weights to {arguments.out}")

@@ -1,0 +1,18 @@
+"""Stand-ins for `cv2.dnn`'s Darknet and Caffe readers (`dnn`) and for pycaffe (`caffe`)."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from darkroast.compat import caffe, dnn
+    from darkroast.compat.dnn.patch import patch_opencv
+
+__all__ = ["caffe", "dnn", "patch_opencv"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "patch_opencv":
+        return importlib.import_module("darkroast.compat.dnn.patch").patch_opencv
+    if name in __all__:
+        return importlib.import_module(f"darkroast.compat.{name}")
+    raise AttributeError(f"module 'darkroast.compat' has no attribute {name!r}")

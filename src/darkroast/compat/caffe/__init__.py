@@ -1,0 +1,55 @@
+"""The part of pycaffe that scripts use."""
+
+from typing import Any
+
+from darkroast.caffe.python_layers import TEST, TRAIN, Layer
+from darkroast.compat.caffe import io, proto
+from darkroast.compat.caffe.classifier import Classifier
+from darkroast.compat.caffe.mode import set_device, set_mode_cpu, set_mode_gpu, set_random_seed
+from darkroast.compat.caffe.net import Net
+from darkroast.compat.caffe.solvers import (
+    AdaDeltaSolver,
+    AdaGradSolver,
+    AdamSolver,
+    NesterovSolver,
+    RMSPropSolver,
+    SGDSolver,
+    get_solver,
+)
+from darkroast.compat.unsupported import unsupported
+
+__version__ = "1.0.0"
+__all__ = [
+    "TEST",
+    "TRAIN",
+    "AdaDeltaSolver",
+    "AdaGradSolver",
+    "AdamSolver",
+    "Classifier",
+    "Layer",
+    "NesterovSolver",
+    "Net",
+    "RMSPropSolver",
+    "SGDSolver",
+    "get_solver",
+    "io",
+    "proto",
+    "set_device",
+    "set_mode_cpu",
+    "set_mode_gpu",
+    "set_random_seed",
+]
+
+_REMEDIES = {
+    **dict.fromkeys(
+        ["NetSpec", "layers", "params", "to_proto"],
+        "build a proto.caffe_pb2.NetParameter, and write str() of it",
+    ),
+    "Detector": "use Net, or darkroast.load(...).detect for an SSD",
+    "NCCL": "train on several GPUs with darkroast train --devices",
+    "draw": "darkroast info lists the layers",
+}
+
+
+def __getattr__(name: str) -> Any:
+    raise unsupported("caffe", name, __all__, _REMEDIES)

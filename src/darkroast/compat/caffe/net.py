@@ -1,0 +1,323 @@
+"""`caffe.Net`."""
+
+import os
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from darkroast import files
+from darkroast.caffe.definition import CaffeDefinition
+from darkroast.caffe.python_layers import TEST, TRAIN, Blob
+from darkroast.caffe.sources import MemorySource
+from darkroast.compat.caffe.mode import MODE
+from darkroast.compat.caffe.structure import list_layers
+from darkroast.compat.caffe.views import ParamBlob, Views
+from darkroast.compat.unsupported import StandIn
+from darkroast.errors import Error, one_of, require_torch, some
+from darkroast.graph.core import Array, Graph
+from darkroast.graph.dims import describe
+from darkroast.network.loading import load
+from darkroast.network.model import Model
+from darkroast.network.network import model_of
+
+
+@dataclass(frozen=True)
+class NetLayer:
+    type: str
+    blobs: list[Blob]
+
+
+class Net(StandIn):
+    """`Net(prototxt, weights, phase)`, or `Net(prototxt, phase, weights=...)`."""
+
+    _REMEDIES: ClassVar = {"forward_backward_all": "call forward and backward on each batch"}
+
+    def __init__(
+        self,
+        network_file: files.PathLike,
+        *arguments: Any,
+        phase: int | None = None,
+        level: int = 0,
+        stages: Sequence[str] | None = None,
+        weights: files.PathLike | None = None,
+    ) -> None:
+        if arguments and isinstance(arguments[0], str | os.PathLike):
+            weights, arguments = arguments[0], arguments[1:]
+        phase, level, stages, weights = (
+            *arguments,
+            *(phase, level, stages, weights)[len(arguments) :],
+        )
+        if phase not in (TRAIN, TEST):
+            raise Error(f"the phase is {phase!r}", hint="pass caffe.TEST or caffe.TRAIN")
+        options: dict[str, Any] = {
+            "phase": "train" if phase == TRAIN else "test",
+            "level": level,
+            "stages": stages or (),
+        }
+        # As in pycaffe, a Python layer runs: the script that names the net is trusted code already.
+        model = model_of(
+            load(network_file, **options, device=MODE.device, seed=MODE.seed, allow_python=True)
+        )
+        self._adopt(model, Views(model.weights))
+        if weights:
+            self.copy_from(weights)
+
+    def _adopt(self, model: Model, views: Views) -> None:
+        if not isinstance(model.definition, CaffeDefinition):
+            raise Error(
+                "is not a Caffe net", where=model.definition.path, hint="use darkroast.load"
+            )
+        graph, self._model, self._definition, self._views = (
+            model.graph,
+            model,
+            model.definition,
+            views,
+        )
+        self._listed = list_layers(graph, model.definition.layers)
+        self._layer_names = [entry.name for entry in self._listed]
+        self._last_run: tuple[Graph, dict[str, Array]] | None = None
+        self._passes = 0
+        self.blobs: OrderedDict[str, Blob] = OrderedDict()
+        self.layers = []
+        for entry in self._listed:
+            layer = graph.layers[entry.index]
+            params = () if entry.is_split else zip(layer.params, layer.param_shapes)
+            self.layers.append(
+                NetLayer(entry.type, [ParamBlob(views, key, shape) for key, shape in params])
+            )
+            for top in entry.tops:
+                self.blobs.setdefault(
+                    top, self.blobs[entry.bottoms[0]] if entry.is_split else Blob()
+                )
+        self._resize(graph)
+        self.layer_dict = OrderedDict(zip(self._layer_names, self.layers))
+        self.params = OrderedDict(
+            (name, layer.blobs) for name, layer in self.layer_dict.items() if layer.blobs
+        )
+        self.top_names = OrderedDict((entry.name, entry.tops) for entry in self._listed)
+        self.bottom_names = OrderedDict((entry.name, entry.bottoms) for entry in self._listed)
+        self.inputs = [top for entry in self._listed if entry.type == "Input" for top in entry.tops]
+        self.outputs = list(graph.outputs)
+        named = graph.named_values()
+        self.blob_loss_weights = OrderedDict(
+            (name, graph.losses.get(named.get(name, ""), 0.0)) for name in self.blobs
+        )
+        for name, weight in self.blob_loss_weights.items():
+            if weight:
+                self.blobs[name].diff[...] = weight
+
+    def _resize(self, graph: Graph) -> None:
+        for name, value in graph.named_values().items():
+            if name in self.blobs:
+                self.blobs[name].reshape(*graph.shape(value))
+
+    def reshape(self) -> None:
+        self._resize(self._model.graph_for({name: self.blobs[name].shape for name in self.inputs}))
+
+    def _index(self, name: str | None, default: int) -> int:
+        return (
+            default
+            if name is None
+            else self._listed[
+                self._layer_names.index(one_of("layer", name, self._layer_names))
+            ].index
+        )
+
+    def _assign(self, given: Mapping[str, Array], names: Sequence[str], which: str) -> None:
+        if given and set(given) != set(names):
+            raise Error(f"the keywords are {some(given)}, but must be {some(names)}")
+        for name, array in given.items():
+            target = getattr(self.blobs[name], which)
+            if np.shape(array)[:1] != target.shape[:1] or np.size(array) != target.size:
+                raise Error(
+                    f"{name} is {describe(np.shape(array))}, but its blob is {describe(target.shape)}",
+                    hint=f"call net.blobs[{name!r}].reshape first",
+                )
+            target[...] = np.reshape(array, target.shape)
+
+    @contextmanager
+    def _same_randomness(self) -> Iterator[None]:
+        """`backward` runs the forward pass again, and must draw the same dropout."""
+        if not any(node.op == "Uniform" for node in self._model.graph.nodes):
+            yield
+            return
+        require_torch("dropout")
+        from darkroast.engines.pytorch.training_ops import seeded
+
+        with seeded(self._model.options.device, self._model.weights.seed, self._passes):
+            yield
+
+    def forward(
+        self,
+        blobs: Sequence[str] | None = None,
+        start: str | None = None,
+        end: str | None = None,
+        **inputs: Array,
+    ) -> dict[str, Array]:
+        """Run the layers from `start` to `end`, and return views of the outputs and of `blobs`."""
+        model = self._model
+        self._assign(inputs, self.inputs, "data")
+        self._views.push()
+        first, last = self._index(start, 0), self._index(end, len(model.graph.layers) - 1)
+        if any(
+            layer.outputs and layer.outputs[0].name in tops
+            for layer in model.graph.layers[first : last + 1]
+            if not layer.inputs
+            for tops in model.data_tops
+        ):
+            self._store(model.inputs_from(None))
+        graph = model.graph_for({name: self.blobs[name].shape for name in model.graph.inputs})
+        layers = graph.layers[first : last + 1]
+        made = {
+            p.value: p.name
+            for layer in layers
+            for p in layer.outputs
+            if p.value not in graph.inputs.values()
+        }
+        feeds = {
+            p.value: self.blobs[p.name].data.copy()
+            for layer in layers
+            for p in layer.inputs
+            if p.value not in made
+        }
+        wanted = {name: value for value, name in made.items() if name in self.blobs}
+        self._passes += 1
+        if wanted:
+            with self._same_randomness():
+                values = model.run(graph, wanted.values(), feeds)
+            self._store({name: values[value] for name, value in wanted.items()})
+        self._views.pull()
+        is_continued = first and self._last_run and self._last_run[0] is graph
+        self._last_run = (
+            graph,
+            {**(self._last_run[1] if self._last_run and is_continued else {}), **feeds},
+        )
+        names = self.outputs if end is None else self.top_names[end]
+        return {
+            name: self.blobs[one_of("blob", name, self.blobs)].data
+            for name in (*names, *(blobs or ()))
+        }
+
+    def _store(self, arrays: Mapping[str, Array]) -> None:
+        for name, array in arrays.items():
+            self.blobs[name].assign(np.asarray(array))
+
+    def backward(
+        self,
+        diffs: Sequence[str] | None = None,
+        start: str | None = None,
+        end: str | None = None,
+        **seeds: Array,
+    ) -> dict[str, Array]:
+        """Run back from `start` to `end`. Parameter gradients add up until `clear_param_diffs`."""
+        require_torch("backward")
+        from darkroast.network.gradients import value_gradients
+
+        if self._last_run is None:
+            raise Error("backward was called before forward")
+        self._assign(seeds, self.outputs, "diff")
+        self._views.push()
+        graph, feeds = self._last_run
+        layers = graph.layers[self._index(end, 0) : self._index(start, len(graph.layers) - 1) + 1]
+        ends = {*graph.outputs.values(), *(port.value for port in layers[-1].outputs)}
+        ports = [port for layer in layers for port in layer.outputs if layer.inputs or layer.params]
+        upstream: dict[str, Any] = {
+            port.value: graph.losses[port.value] for port in ports if port.value in graph.losses
+        }
+        upstream |= {
+            p.value: self.blobs[p.name].diff.copy()
+            for p in ports
+            if p.value in ends and p.name in self.blobs
+        }
+        wanted = {port.name: port.value for layer in layers[::-1] for port in layer.inputs}
+        with self._same_randomness():
+            _, gradients = value_gradients(
+                self._model, graph, feeds, upstream, list(wanted.values()), advance=False
+            )
+        for name, value in wanted.items():
+            self.blobs[name].diff = gradients[value]
+        for key in {key for layer in layers for key in layer.params}:
+            self._views.array("diff", key)[...] += gradients[key]
+        names = self.inputs if end is None else self.bottom_names[end]
+        return {
+            name: self.blobs[one_of("blob", name, self.blobs)].diff
+            for name in (*names, *(diffs or ()))
+        }
+
+    def forward_all(self, blobs: Sequence[str] | None = None, **inputs: Array) -> dict[str, Array]:
+        """Run any number of items, a batch at a time."""
+        count, size = len(next(iter(inputs.values()))), self.blobs[self.inputs[0]].num
+        results = []
+        for start in range(0, count, size):
+            batch = {
+                name: np.zeros((size, *array.shape[1:]), np.float32)
+                for name, array in inputs.items()
+            }
+            for name, array in inputs.items():
+                batch[name][: count - start] = array[start : start + size]
+            results.append(
+                {
+                    name: np.atleast_1d(y).copy()
+                    for name, y in self.forward(blobs, None, None, **batch).items()
+                }
+            )
+        return {
+            name: np.concatenate([result[name] for result in results])[:count]
+            for name in results[0]
+        }
+
+    def clear_param_diffs(self) -> None:
+        for key in self._model.graph.params:
+            self._views.array("diff", key)[...] = 0
+
+    def copy_from(self, path: files.PathLike) -> None:
+        self._views.push()
+        self._model.warn_of_fresh(self._model.load_weights([path], allow_fresh=True), path)
+        self._views.pull()
+
+    load_hdf5 = copy_from
+
+    def share_with(self, other: "Net") -> None:
+        """Use the other net's parameters, in the layers of the same name."""
+        self._views.push()
+        own, model = self._model, other._model
+        shared = Model(self._definition.sharing(model.graph.layers), model.weights, model.options)
+        for mine, layer in zip(own.graph.layers, shared.graph.layers):
+            model.weights.update(
+                {
+                    new: own.weights[old]
+                    for old, new in zip(mine.params, layer.params)
+                    if new not in model.graph.params
+                }
+            )
+        self._adopt(shared, other._views)
+
+    def save(self, path: files.PathLike, *, hdf5: bool = False) -> None:
+        self._views.push()
+        self._definition.write_weights(path, self._model.graph, self._model.weights, hdf5=hdf5)
+
+    def save_hdf5(self, path: files.PathLike) -> None:
+        self.save(path, hdf5=True)
+
+    def set_input_arrays(self, data: Array, labels: Array) -> None:
+        for source, stream in zip(self._definition.sources, self._model.streams):
+            if isinstance(source, MemorySource):
+                shape = source.shapes()[0]
+                if (
+                    data.shape[1:] != shape[1:]
+                    or len(data) % shape[0]
+                    or np.size(labels) != len(data)
+                ):
+                    raise Error(
+                        f"the arrays are {describe(data.shape)} and {describe(np.shape(labels))}, but batches of {describe(shape)} with one label each are needed"
+                    )
+                source.arrays, stream.position = (
+                    (np.asarray(data, np.float32), np.asarray(labels, np.float32)),
+                    0,
+                )
+                return
+        raise Error("has no MemoryData layer", where=self._definition.path)

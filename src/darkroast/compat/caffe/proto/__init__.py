@@ -1,0 +1,3 @@
+from darkroast.compat.caffe.proto import caffe_pb2
+
+__all__ = ["caffe_pb2"]

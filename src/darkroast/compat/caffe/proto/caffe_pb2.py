@@ -1,0 +1,17 @@
+"""Caffe's message classes, such as `NetParameter`, `BlobProto` and `Datum`."""
+
+from typing import Any
+
+from darkroast.caffe.schema import file_descriptor, message_class
+from darkroast.compat.unsupported import unsupported
+
+TRAIN, TEST = 0, 1
+
+
+def __getattr__(name: str) -> Any:
+    known = file_descriptor().message_types_by_name
+    if name == "DESCRIPTOR":
+        return file_descriptor()
+    if name not in known:
+        raise unsupported("caffe_pb2", name, known, {})
+    return message_class(name)

@@ -1,0 +1,146 @@
+"""pycaffe's solvers."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import ClassVar
+
+from darkroast import files
+from darkroast.compat.caffe.mode import MODE
+from darkroast.compat.caffe.net import Net
+from darkroast.compat.caffe.views import Views
+from darkroast.compat.unsupported import StandIn
+from darkroast.errors import Error
+from darkroast.network.model import Model
+from darkroast.training.request import Request
+from darkroast.training.solver import open_solver, run_of
+
+
+class Solver(StandIn):
+    _RULE: ClassVar[str | None] = None  # the named classes ignore the file's type, as in pycaffe
+    _REMEDIES: ClassVar = {
+        "apply_update": "step(1) makes a whole iteration, and add_callback sees its gradients"
+    }
+
+    def __init__(self, solver_file: files.PathLike) -> None:
+        request = Request(
+            solver_file, seed=MODE.seed, device=MODE.device, allow_python=True, rule=self._RULE
+        )
+        self._solver = open_solver(request, signal_effects={})
+        from darkroast.training.caffe_job import CaffeJob
+
+        self._run = run = run_of(self._solver)
+        if not isinstance(run.job, CaffeJob) or run.solver_file is None:
+            raise Error(
+                "does not train a Caffe net", where=solver_file, hint="use darkroast.Solver"
+            )
+        self._job, self.param = run.job, run.solver_file.message
+        self._job.keeps_every_blob = True
+        self._views = Views(run.job.model.weights)
+        self.net = self._net_over(run.job.model)
+        self.test_nets = [self._net_over(model) for model in run.job.test_models]
+
+    def _net_over(self, model: Model) -> Net:
+        net = Net.__new__(Net)
+        net._adopt(model, self._views)
+        return net
+
+    @property
+    def iter(self) -> int:
+        return self._solver.iteration
+
+    def _push(self) -> None:
+        self._views.push()
+        self._job.held_inputs = {name: self.net.blobs[name].data.copy() for name in self.net.inputs}
+
+    def _pull(self) -> None:
+        self._views.pull()
+        self.net._store(
+            {
+                name: array
+                for name, array in self._job.last_blobs().items()
+                if name in self.net.blobs
+            }
+        )
+        for net, outputs in zip(self.test_nets, self._job.last_test_outputs):
+            net._store(outputs)
+
+    @contextmanager
+    def _in_step(self) -> Iterator[None]:
+        self._push()
+        try:
+            yield
+        finally:
+            self._pull()
+            for (
+                key,
+                step,
+            ) in (
+                self._run.loop.optimiser.steps.items()
+            ):  # after an update, a diff is the step taken
+                self._views.array("diff", key)[...] = step.cpu().numpy()
+
+    def step(self, iters: int) -> None:
+        with self._in_step():
+            self._solver.step(iters)
+
+    def solve(self, resume_file: files.PathLike | None = None) -> None:
+        if resume_file:
+            self.restore(resume_file)
+        with self._in_step():
+            self._solver.solve()
+
+    def restore(self, state_file: files.PathLike) -> None:
+        self._solver.restore(state_file)
+        self._views.pull()
+
+    def snapshot(self) -> None:
+        self._views.push()
+        self._solver.snapshot()
+
+    def add_callback(
+        self, on_start: Callable[[], object], on_gradients_ready: Callable[[], object]
+    ) -> None:
+        def at_start() -> None:
+            self._pull()
+            on_start()
+            self._push()
+
+        def with_gradients() -> None:
+            self._pull()
+            keys = self._run.loop.optimiser.learned
+            gradients = dict(zip(keys, self._run.loop.optimiser.gradients(keys)))
+            for key, gradient in gradients.items():
+                self._views.array("diff", key)[...] = gradient.cpu().numpy()
+            on_gradients_ready()
+            for key, gradient in gradients.items():
+                gradient.copy_(gradient.new_tensor(self._views.array("diff", key)))
+
+        self._solver.add_callback(at_start, with_gradients)
+
+
+class SGDSolver(Solver):
+    _RULE = "SGD"
+
+
+class NesterovSolver(Solver):
+    _RULE = "Nesterov"
+
+
+class AdaGradSolver(Solver):
+    _RULE = "AdaGrad"
+
+
+class RMSPropSolver(Solver):
+    _RULE = "RMSProp"
+
+
+class AdaDeltaSolver(Solver):
+    _RULE = "AdaDelta"
+
+
+class AdamSolver(Solver):
+    _RULE = "Adam"
+
+
+def get_solver(solver_file: files.PathLike) -> Solver:
+    return Solver(solver_file)

@@ -1,0 +1,321 @@
+"""A network as an ONNX file, proved against the source before it is written."""
+
+import json
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from darkroast import files, limits
+from darkroast.detection.decode import decode_all
+from darkroast.engines.onnxruntime import open_session, session_options
+from darkroast.errors import Error, Notice, one_of, warn
+from darkroast.graph import emit
+from darkroast.graph.builder import Builder
+from darkroast.graph.core import TORCH_ONLY, Graph
+from darkroast.graph.dims import FixedSizeError, Shape, open_axis
+from darkroast.graph.serialise import to_half_precision, to_onnx, validate
+from darkroast.network.model import Model, Shapes
+from darkroast.network.pictures import box_heads
+from darkroast.network.proof import TOLERANCE, MismatchError, largest_error, sample_inputs
+from darkroast.passes.folding import fold_constants
+from darkroast.passes.structure import (
+    bind,
+    distinct_outputs,
+    drop_gradients,
+    drop_identities,
+    prune,
+)
+
+HEADS = ("raw", "logits", "decoded", "nms")
+METADATA_VERSION = 1
+_HALF_TOLERANCE = 0.05
+_LABELS = {0: "batch", 2: "height", 3: "width"}
+_SECOND_SIZES = ((5, 11), (4, 12), (8, 24), (16, 48), (32, 96), (64, 192), (128, 256))
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    heads: str = "raw"
+    dynamic: bool = True
+    fp16: bool = False
+    threshold: float = 0.25
+    nms: float = 0.45
+
+
+@dataclass(frozen=True)
+class Exported:
+    error: float
+    open_axes: tuple[str, ...]
+    proved_at: list[Shapes]
+
+
+def export_onnx(
+    model: Model, path: files.PathLike, options: ExportOptions | None = None
+) -> Exported:
+    proto, result = proved_model(model, options or ExportOptions())
+    with files.writing(path) as file:
+        file.write(proto.SerializeToString())
+    return result
+
+
+def proved_model(model: Model, options: ExportOptions) -> tuple[Any, Exported]:
+    """The most flexible export that passes its proof."""
+    _check(model, options)
+    labels = {top for tops in model.data_tops for top in tops[1:]}
+    declared = {
+        name: shape for name, shape in model.definition.input_shapes.items() if name not in labels
+    }
+    for axes, second in _flexibilities(model, declared) if options.dynamic else ():
+        try:
+            return _attempt(model, options, axes, [declared, second])
+        except (FixedSizeError, MismatchError):
+            continue
+    return _attempt(model, options, (), [declared])
+
+
+def _check(model: Model, options: ExportOptions) -> None:
+    graph, heads = model.graph, box_heads(model.graph)
+    if one_of("heads", options.heads, HEADS) != "raw" and not heads:
+        raise Error(
+            f"has no Darknet detection head to export as {options.heads}",
+            where=model.definition.path,
+        )
+    if special := next((node for node in graph.all_nodes() if node.op in TORCH_ONLY), None):
+        raise Error(
+            f"{graph.describe(special)} cannot be expressed in ONNX",
+            hint="export the test phase, without Python layers",
+        )
+    limits.enforce(
+        4 * sum(p.size for p in graph.params.values()),
+        limits.CAFFEMODEL_BYTES,
+        "bytes of weights",
+        model.definition.path,
+    )
+    if options.heads == "nms" and heads[-1].suppression.distance_power:
+        warn(
+            "ONNX suppresses by IoU, where this head's nms_kind uses DIoU",
+            where=graph.layers[int(heads[-1].layer)].place,
+            hint="export decoded boxes to keep it",
+        )
+
+
+def _flexibilities(model: Model, declared: Shapes) -> Iterator[tuple[tuple[int, ...], Shapes]]:
+    """Axes that could stay open, each with other input shapes that the network really accepts."""
+
+    def accepted(shapes: Shapes) -> bool:
+        try:
+            with warnings.catch_warnings(action="ignore", category=Notice):
+                return bool(model.graph_for(shapes))
+        except Error:
+            return False
+
+    if (
+        model.graph.states
+        or not declared
+        or len({shape[:1] for shape in declared.values()} - {()}) != 1
+    ):
+        return
+    more = {
+        name: (2 if shape[0] != 2 else 3, *shape[1:]) if shape else ()
+        for name, shape in declared.items()
+    }
+    batch, base = ((0,), more) if accepted(more) else ((), declared)
+    name, shape = next(iter(base.items()))
+    for down, across in _SECOND_SIZES if len(shape) == 4 and len(base) == 1 else ():
+        if accepted(second := {name: (*shape[:2], shape[2] + down, shape[3] + across)}):
+            yield (*batch, 2, 3), second
+            break
+    if batch:
+        yield batch, more
+
+
+def _attempt(
+    model: Model, options: ExportOptions, axes: tuple[int, ...], sizes: list[Shapes]
+) -> tuple[Any, Exported]:
+    shapes: dict[str, Shape] = dict(model.definition.input_shapes)
+    for name, shape in shapes.items():
+        shapes[name] = tuple(
+            open_axis(name, a, n, _LABELS[a]) if a in axes else n for a, n in enumerate(shape)
+        )
+    graph = _with_outputs(model, model.definition.build(shapes), list(sizes[0]), options)
+    proto = _serialised(model, graph)
+    error = _prove(model, proto, options, sizes, TOLERANCE)
+    if options.fp16:
+        proto = to_half_precision(proto, _in_full_precision(graph))
+        # Rounding may change which boxes survive, so the proof is of what NMS is given.
+        stable = _serialised(model, _before_selection(graph))
+        error = _prove(
+            model,
+            to_half_precision(stable, _in_full_precision(graph)),
+            options,
+            sizes,
+            _HALF_TOLERANCE,
+            stable=True,
+        )
+    validate(proto)
+    for key, value in _metadata(model, options).items():
+        proto.metadata_props.add(key=key, value=json.dumps(value))
+    return proto, Exported(error, tuple(_LABELS[axis] for axis in axes), sizes)
+
+
+def _with_outputs(model: Model, graph: Graph, inputs: list[str], options: ExportOptions) -> Graph:
+    net, heads = Builder(graph), box_heads(graph)
+    outputs = model.outputs_for(graph, [graph.inputs[name] for name in inputs])
+    if options.heads == "logits":
+        outputs = {graph.layers[int(head.layer)].inputs[0].name: head.source for head in heads}
+    elif options.heads != "raw":
+        decoded, (batch, _, height, width) = (
+            decode_all(net, heads),
+            graph.types[graph.inputs[inputs[0]]].shape,
+        )
+        centre, size = emit.split(decoded.boxes, [2, 2], 2)
+        boxes = emit.concat([centre - size * 0.5, centre + size * 0.5], 2) * emit.cast(
+            net.sizes([width, height] * 2)
+        )
+        outputs = {"boxes": boxes.name, "scores": decoded.scores.name}
+        if options.heads == "nms":
+            _, rows, classes = decoded.scores.shape
+            by_class = emit.transpose(decoded.scores, 0, 2, 1)
+            found = emit.non_max_suppression(
+                boxes, by_class, overlap=options.nms, least=options.threshold, most=2**31 - 1
+            )
+            picture, label, row = (emit.gather(found, column, axis=1) for column in range(3))
+            scores = emit.gather(
+                emit.reshape(by_class, -1, 1), (picture * classes + label) * rows + row, axis=0
+            )
+            corners = emit.gather(
+                emit.reshape(boxes, batch * rows, 4), picture * rows + row, axis=0
+            )
+            outputs = {
+                "detections": emit.concat(
+                    [emit.cast(emit.narrow(found, 1, 0, 2)), scores, corners], 1
+                ).name
+            }
+    net.graph.inputs = {name: graph.inputs[name] for name in inputs}
+    net.graph.inputs |= {
+        f"state_{index}": state.initial for index, state in enumerate(graph.states)
+    }
+    net.graph.outputs = {
+        **outputs,
+        **{f"next_state_{index}": state.final for index, state in enumerate(graph.states)},
+    }
+    return net.graph
+
+
+def _before_selection(graph: Graph) -> Graph:
+    """The graph up to its first NMS, if it has one."""
+    graph = prune(graph)
+    node = next((node for node in graph.nodes if node.op == "NonMaxSuppression"), None)
+    if node is None:
+        return graph
+    values = (
+        node.inputs[:2]
+        if node.layer is None
+        else [port.value for port in graph.layers[node.layer].inputs]
+    )
+    return replace(
+        graph, outputs={f"selected_from_{index}": value for index, value in enumerate(values)}
+    )
+
+
+def _in_full_precision(graph: Graph) -> list[str]:
+    """The nodes that count pixels or indices, which outgrow half precision."""
+    kinds = (
+        "PriorBox",
+        "DetectionOutput",
+        "Proposal",
+        "Python",
+        "ArgMax",
+        "ROIPooling",
+        "PSROIPooling",
+    )
+    return [
+        node.outputs[0]
+        for node in graph.nodes
+        if node.layer is None or graph.layers[node.layer].type in kinds
+    ]
+
+
+def _serialised(model: Model, graph: Graph) -> Any:
+    graph = distinct_outputs(
+        fold_constants(drop_identities(drop_gradients(bind(prune(graph), model.weights))))
+    )
+    taken = {*graph.inputs, *graph.types}
+    names = {value: name for name, value in graph.inputs.items()}
+    for name, value in graph.outputs.items():
+        names[value] = files.unique(name, taken) if name in names.values() else name
+    for layer in reversed(graph.layers):  # a name that is written in place goes to its last value
+        for port in layer.outputs:
+            if (
+                port.value not in names
+                and port.name not in taken
+                and port.name not in graph.outputs
+            ):
+                names[port.value] = files.unique(port.name, taken)
+    return to_onnx(graph, names=names)
+
+
+def _prove(
+    model: Model,
+    proto: Any,
+    options: ExportOptions,
+    sizes: list[Shapes],
+    tolerance: float,
+    *,
+    stable: bool = False,
+) -> float:
+    source, errors = Model(model.definition, model.weights, model.options), []
+    for shapes in sizes:
+        graph = _with_outputs(source, source.graph_for(shapes), list(shapes), options)
+        graph = _before_selection(graph) if stable else graph
+        feeds = sample_inputs(model, graph, [name for name in shapes if name in graph.inputs])
+        inputs = {**source.states_for(graph), **feeds}
+        values = source.run(graph, graph.outputs.values(), feeds, plain=True)
+        try:
+            session = open_session(
+                proto.SerializeToString(), session_options(model.options.threads)
+            )
+            results = session.run(
+                None,
+                {entry.name: inputs[graph.inputs[entry.name]] for entry in session.get_inputs()},
+            )
+        except Exception as error:
+            raise MismatchError(f"ONNX Runtime cannot run the converted model: {error}") from error
+        expected = {name: values[value] for name, value in graph.outputs.items()}
+        errors.append(largest_error(expected, dict(zip(expected, results)), tolerance))
+    return max(errors)
+
+
+def _metadata(model: Model, options: ExportOptions) -> Mapping[str, Any]:
+    try:
+        preparation = model.preparation
+    except Error:  # the definition names a mean file that is not here
+        preparation = replace(
+            model.definition.preparation(model.graph, with_mean=False), **model.pictures.changes
+        )
+        warn(
+            "the mean file is missing, so the metadata has no mean",
+            where=model.definition.path,
+            hint="pass --mean",
+        )
+    mean = preparation.mean
+    return {
+        "darkroast": {
+            "version": METADATA_VERSION,
+            "heads": options.heads,
+            "dialect": model.definition.dialect,
+        },
+        "names": list(model.pictures.names or ()),
+        "preprocessing": {
+            "fit": preparation.fit,
+            "resize": "bilinear, corners aligned"
+            if preparation.aligned_corners
+            else "bilinear, half-pixel centres",
+            "channels": "bgr" if preparation.bgr else "rgb",
+            "mean": None if mean is None else np.squeeze(mean).tolist(),
+            "scale": preparation.scale,
+        },
+    }

@@ -1,0 +1,54 @@
+"""Checking that a converted network computes what its source does."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from darkroast.errors import Error
+from darkroast.graph.core import Array, Graph
+from darkroast.graph.dims import describe
+from darkroast.network.model import Model
+
+TOLERANCE = 1e-3
+
+
+class MismatchError(Error):
+    """A conversion failed its proof."""
+
+
+def sample_inputs(model: Model, graph: Graph, names: list[str]) -> dict[str, Array]:
+    """Noise, by value name. A picture gets the range that its preparation would give it."""
+    random, feeds = np.random.default_rng(0), {}
+    for name in names:
+        x = random.random(graph.shape(graph.inputs[name]), np.float32)
+        if x.ndim == 4 and model.definition.format == "darknet":
+            x *= 255 * model.preparation.scale
+        feeds[graph.inputs[name]] = x
+    return feeds
+
+
+def largest_error(
+    expected: Mapping[str, Array], got: Mapping[str, Array], tolerance: float = TOLERANCE
+) -> float:
+    """The largest |got - expected| / (1 + |expected|). Past the tolerance, it is an error."""
+    hint = "nothing was written"
+    worst = 0.0
+    for name, array in expected.items():
+        if not np.isfinite(array).all():
+            raise Error(
+                f"the source's output {name} is not finite, so nothing can be proved",
+                hint="check its weights",
+            )
+        if got[name].shape != array.shape:
+            raise MismatchError(
+                f"the converted output {name} is {describe(got[name].shape)}, not {describe(array.shape)}",
+                hint=hint,
+            )
+        error = float((abs(got[name] - array) / (1 + abs(array))).max(initial=0))
+        if not error <= tolerance:
+            raise MismatchError(
+                f"the converted output {name} is off by {error:.3g}, and {tolerance:g} is allowed",
+                hint=hint,
+            )
+        worst = max(worst, error)
+    return worst

@@ -1,0 +1,1 @@
+"""Tools for moving a network elsewhere: dump, diff and convert."""

@@ -1,0 +1,282 @@
+"""Comparing two dumps, layer by layer."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from darkroast.darknet.definition import DarknetDefinition
+from darkroast.errors import Error, some
+from darkroast.graph.core import Array, Graph
+from darkroast.network.loading import read_definition
+from darkroast.network.model import Model
+from darkroast.network.stepping import run_layer, step_through
+from darkroast.porting.causes import SWAPPED_COLOURS, as_nchw, find_cause
+from darkroast.porting.dump_folders import DumpFolder, Key, Slot, TensorFile, with_shape
+
+TOLERANCE = 1e-4
+_INHERITED_ROUNDING = 16  # a layer may magnify the rounding in the files that feed it
+
+
+@dataclass(frozen=True)
+class Gap:
+    max_abs: float
+    relative: float  # to the largest magnitude in A
+    cosine: float
+    ok: bool
+
+
+@dataclass
+class Row:
+    slot: Slot
+    gap: Gap
+    cause: str | None = None
+    own: Gap | None = None  # the layer's error when it is fed B's inputs
+
+
+@dataclass(frozen=True)
+class Comparison:
+    inputs: list[Row]
+    layers: list[Row]
+    tolerance: float
+    unmatched: int  # tensors that only one side has
+    arrays: Callable[[Slot], tuple[Array, Array] | None] = field(repr=False)
+
+    @property
+    def first_mismatch(self) -> Row | None:
+        return next((row for row in self.layers if not row.gap.ok), None)
+
+    @property
+    def agrees(self) -> bool:
+        return all(row.gap.ok for row in (*self.inputs, *self.layers))
+
+    def verdict(self) -> list[str]:
+        lines = [
+            f"the input {row.slot.name} differs{f': {row.cause}' * bool(row.cause)}"
+            for row in self.inputs
+            if not row.gap.ok
+        ]
+        if first := self.first_mismatch:
+            lines.append(
+                f"first layer that differs: {first.slot.name}{f' ({first.slot.type})' * bool(first.slot.type)}"
+            )
+            lines += [f"likely cause: {first.cause}"] if first.cause else []
+        else:
+            lines.append(
+                f"all {len(self.layers)} layers agree within {self.tolerance:g} of their largest value"
+            )
+        if faulty := [row.slot.name for row in self.layers if row.own and not row.own.ok]:
+            lines.append(f"layers with an error of their own: {some(faulty, 20)}")
+        return lines + [f"{self.unmatched} tensors are on one side only"] * bool(self.unmatched)
+
+
+def measure(a: Array, b: Array, allowed: float) -> Gap:
+    x, y = a.astype(np.float64).ravel(), b.astype(np.float64).ravel()
+    with np.errstate(all="ignore"):
+        error, norms = (
+            float(abs(x - y).max(initial=0)),
+            float(np.linalg.norm(x) * np.linalg.norm(y)),
+        )
+        relative = error / max(float(abs(x).max(initial=0)), 1e-30)
+        return Gap(
+            error,
+            relative,
+            float(x @ y / norms) if norms else float(error == 0),
+            math.isfinite(error) and error <= allowed,
+        )
+
+
+def _agree(allowed: float, a: Array, b: Array) -> bool:
+    return bool(abs(a - b).max(initial=0) <= allowed)
+
+
+class _Pairs:
+    """The tensors that both sides have, read when they are wanted."""
+
+    def __init__(
+        self, a: Mapping[Key, TensorFile], b: Mapping[Key, TensorFile], tolerance: float
+    ) -> None:
+        self.a, self.b, self.tolerance = a, b, tolerance
+
+    def read(self, slot: Slot, *sides: TensorFile) -> tuple[list[Array], float]:
+        """The values, shaped where their count fits, and the rounding in their files."""
+        count = (
+            math.prod(slot.shape)
+            if slot.shape
+            else next(filter(None, (side.count() for side in sides)), None)
+        )
+        stored = [side.read(count) for side in sides]
+        shape = slot.shape or (stored[0].values.size,)
+        arrays = [
+            f.shaped(s.values, shape) if s.values.size == math.prod(shape) else s.values.ravel()
+            for f, s in zip(sides, stored)
+        ]
+        return arrays, sum(s.resolution for s in stored)
+
+    def allowed(self, a: Array, rounding: float) -> float:
+        return self.tolerance * float(abs(a[np.isfinite(a)]).max(initial=0)) + rounding * 1.01
+
+    def both(self, slot: Slot) -> tuple[Array, Array] | None:
+        (a, b), _ = self.read(slot, self.a[slot.key], self.b[slot.key])
+        return (a, b) if a.shape == b.shape else None
+
+    def row(self, slot: Slot) -> Row:
+        (a, b), rounding = self.read(slot, self.a[slot.key], self.b[slot.key])
+        if a.size != b.size or not (a.size or slot.shape):
+            return Row(
+                slot,
+                Gap(math.nan, math.nan, math.nan, False),
+                f"A has {a.size} values, and B has {b.size}",
+            )
+        gap = measure(a, b, allowed := self.allowed(a, rounding))
+        return Row(slot, gap, None if gap.ok else find_cause(a, b, partial(_agree, allowed)))
+
+
+def compare(
+    a: DumpFolder, b: DumpFolder, model: Model | None = None, tolerance: float = TOLERANCE
+) -> Comparison:
+    slots = a.slots or b.slots
+    if model:
+        shapes = {
+            name: s.shape for name, s in zip(model.graph.inputs, slots) if s.key[0] < 0 and s.shape
+        }
+        graph = model.graph_for(shapes)
+        slots = list(_slots_of(graph))
+    slots = slots or list(a.guessed_slots())
+    pairs = _Pairs(a.files_for(slots), b.files_for(slots), tolerance)
+    shared = [
+        with_shape(s, pairs.a[s.key], pairs.b[s.key])
+        for s in slots
+        if s.key in pairs.a and s.key in pairs.b
+    ]
+    if not any(slot.key[0] >= 0 for slot in shared):
+        raise Error(
+            f"{a.path} ({len(pairs.a)} tensors) and {b.path} ({len(pairs.b)} recognised) have no layer in common",
+            hint="name the files output_<index>, or after their layers, ending in .txt, .npy, .bin or .f16",
+        )
+    rows = {slot.key: pairs.row(slot) for slot in shared}
+    if model:
+        _add_own_errors(model, graph, slots, pairs, rows)
+    inputs, layers = (
+        [row for key, row in rows.items() if (key[0] < 0) == wanted] for wanted in (True, False)
+    )
+    first = next((row for row in layers if not row.gap.ok), None)
+    if first and not first.cause:
+        first.cause = next((f"its input differs; {row.cause}" for row in inputs if row.cause), None)
+    return Comparison(inputs, layers, tolerance, len(pairs.a.keys() ^ pairs.b.keys()), pairs.both)
+
+
+def _slots_of(graph: Graph) -> Iterator[Slot]:
+    for position, (name, value) in enumerate(graph.inputs.items()):
+        yield Slot((-1, position), name, name, "input", graph.shape(value))
+    for index, layer in enumerate(graph.layers):
+        for position, port in enumerate(layer.outputs):
+            if port.value not in graph.inputs.values():
+                yield Slot(
+                    (index, position), layer.name, port.name, layer.type, graph.shape(port.value)
+                )
+
+
+def _add_own_errors(
+    model: Model, graph: Graph, slots: Sequence[Slot], pairs: _Pairs, rows: Mapping[Key, Row]
+) -> None:
+    """Run each layer on B's values, so that it answers only for itself."""
+    by_key = {slot.key: slot for slot in slots}
+
+    def theirs(key: Key, side: Mapping[Key, TensorFile]) -> tuple[Array, float] | None:
+        if key not in side:
+            return None
+        (array,), rounding = pairs.read(by_key[key], side[key])
+        if array.shape != by_key[key].shape or not np.isfinite(array).all():
+            return None
+        is_last = (
+            side is pairs.b and key in rows and "B has its channels last" in (rows[key].cause or "")
+        )
+        return np.ascontiguousarray(as_nchw(array) if is_last else array), rounding
+
+    found = {
+        v: theirs((-1, i), pairs.b) or theirs((-1, i), pairs.a)
+        for i, v in enumerate(graph.inputs.values())
+    }
+    if not (feeds := {value: entry[0] for value, entry in found.items() if entry}):
+        raise Error(
+            "neither side has an input of the network's shape",
+            hint="add input_data, or pass --input-shape",
+        )
+    other_fork, is_first = _other_fork(model), True
+    for index, values in step_through(model, graph, feeds):
+        layer = graph.layers[index]
+        for position, port in enumerate(layer.outputs):
+            if (entry := theirs((index, position), pairs.b)) is None:
+                continue
+            ours, (b, rounding) = values[port.value], entry
+            if (row := rows.get((index, position))) and ours.shape == b.shape:
+                agree = partial(
+                    _agree, allowed := pairs.allowed(ours, rounding * _INHERITED_ROUNDING)
+                )
+                row.own = measure(ours, b, allowed)
+                if (
+                    row.own.ok
+                    and not row.gap.ok
+                    and not is_first
+                    and "NHWC" not in (row.cause or "")
+                ):
+                    row.cause = None  # it only passes on what it was given
+                elif not row.own.ok:
+                    row.cause = (
+                        _cause_in_layer(model, other_fork, graph, index, values, b, agree)
+                        or find_cause(ours, b, agree)
+                        or row.cause
+                    )
+                is_first &= row.gap.ok
+            values[port.value] = b
+
+
+def _other_fork(model: Model) -> Model | None:
+    own = model.definition
+    if not isinstance(own, DarknetDefinition):
+        return None
+    try:
+        other = DarknetDefinition(
+            read_definition(own.path), own.path, "alexeyab" if own.pjreddie else "pjreddie"
+        )
+        return Model(other, model.weights, model.options)
+    except Error:
+        return None
+
+
+def _cause_in_layer(
+    model: Model,
+    other: Model | None,
+    graph: Graph,
+    index: int,
+    values: Mapping[str, Array],
+    b: Array,
+    agree: Callable[[Array, Array], bool],
+) -> str | None:
+    """The causes that can only be tested by running the layer another way."""
+    layer = graph.layers[index]
+    if other and "bn" in layer.taps:
+        twin_graph = other.graph_for(
+            {name: graph.shape(value) for name, value in graph.inputs.items()}
+        )
+        twin = twin_graph.layers[index]
+        inputs = {
+            theirs.value: values[ours.value] for theirs, ours in zip(twin.inputs, layer.inputs)
+        }
+        if agree(run_layer(other, twin_graph, twin, inputs)[twin.outputs[0].value], b):
+            return f"the other fork's batch-norm epsilon: B follows the {other.definition.dialect} dialect"
+    flipped = {
+        p.value: values[p.value][:, ::-1].copy()
+        for p in layer.inputs
+        if p.value in graph.inputs.values() and values[p.value].ndim == 4
+    }
+    if (
+        flipped
+        and len(layer.outputs) == 1
+        and agree(run_layer(model, graph, layer, {**values, **flipped})[layer.outputs[0].value], b)
+    ):
+        return SWAPPED_COLOURS
+    return None

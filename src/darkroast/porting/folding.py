@@ -1,0 +1,58 @@
+"""A layer's weights with the batch norm after it folded in, as a port would store them."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from darkroast.graph.core import Array, Graph, Layer
+from darkroast.graph.weights import Weights
+from darkroast.passes.folding import fold_affine, fold_constants
+from darkroast.passes.structure import bind, drop_identities, select
+
+
+@dataclass(frozen=True)
+class Folded:
+    weights: Array
+    bias: Array
+    absorbed: list[Layer]  # Caffe's layers that it replaces; Darknet's batch norm is in the layer
+
+
+def folded_layers(graph: Graph, weights: Weights) -> dict[str, Folded]:
+    readers: dict[str, list[Layer]] = defaultdict(list)
+    for layer in graph.layers:
+        for port in layer.inputs:
+            readers[port.value].append(layer)
+    found = {}
+    for layer in graph.layers:
+        if len(layer.inputs) != 1 or not layer.params or not layer.outputs:
+            continue
+        end, absorbed = layer.taps.get("bn"), []
+        if layer.type in (
+            "Convolution",
+            "ConvolutionDepthwise",
+            "DepthwiseConvolution",
+            "InnerProduct",
+        ):
+            value = layer.outputs[0].value
+            while (
+                len(after := readers[value]) == 1
+                and after[0].type in ("BatchNorm", "Scale", "Bias")
+                and len(after[0].inputs) == 1
+            ):
+                absorbed.append(after[0])
+                end = value = after[0].outputs[0].value
+        if end:
+            part = fold_affine(
+                fold_constants(
+                    drop_identities(bind(select(graph, [end], [layer.inputs[0].value]), weights))
+                )
+            )
+            *before, product = part.nodes
+            if (
+                product.op in ("Conv", "Gemm")
+                and len(product.inputs) == 3
+                and all(node.op == "Reshape" for node in before)
+            ):
+                found[layer.name] = Folded(
+                    part.constants[product.inputs[1]], part.constants[product.inputs[2]], absorbed
+                )
+    return found

@@ -1,0 +1,40 @@
+"""A network's input, from a picture or from a file of numbers."""
+
+import math
+import zipfile
+from pathlib import Path
+
+import numpy as np
+
+from darkroast import files
+from darkroast.errors import Error
+from darkroast.graph.core import Array
+from darkroast.graph.dims import describe
+from darkroast.network.model import Model
+from darkroast.network.pictures import prepare_picture
+from darkroast.porting.dump_folders import TensorFile
+
+
+def read_input(model: Model, path: str) -> Array | dict[str, Array]:
+    suffix, declared = (
+        Path(path).suffix.lower(),
+        next(iter(model.definition.input_shapes.values()), ()),
+    )
+    if suffix == ".npz":
+        with files.reading(path) as file:
+            try:
+                return dict(np.load(file, allow_pickle=False))
+            except (ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
+                raise Error(f"is not an archive of arrays: {error}", where=path) from None
+    if suffix not in (".npy", ".txt", ".bin", ".raw"):
+        return prepare_picture(model, path).planes[None]
+    values = TensorFile(Path(path)).read(math.prod(declared)).values
+    if suffix == ".npy" and values.ndim > 1:
+        return values[None] if values.ndim == len(declared) - 1 else values
+    if not values.size or values.size % math.prod(declared[1:]):
+        raise Error(
+            f"has {values.size} values, but the network takes {describe(declared)}",
+            where=path,
+            hint="pass --input-shape",
+        )
+    return values.reshape(-1, *declared[1:])

@@ -1,0 +1,156 @@
+"""Making the databases and means that Caffe's data layers read."""
+
+import io
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from darkroast import files
+from darkroast.caffe.blobs import fill_blob, parse_binary
+from darkroast.caffe.databases import Database, Record
+from darkroast.caffe.records import datum_planes, read_image_list, read_planes
+from darkroast.caffe.schema import message_class
+from darkroast.errors import Error, one_of, require
+from darkroast.graph.core import Array
+from darkroast.graph.dims import describe
+from darkroast.images.reading import to_image
+
+_RECORDS_AT_ONCE = 1000
+
+
+@dataclass(frozen=True)
+class ImagesetOptions:
+    backend: str = "lmdb"
+    gray: bool = False
+    shuffle: bool = False
+    size: tuple[int, int] = (0, 0)  # width, height
+    check_size: bool = False
+    encoding: str | None = None  # "png" or "jpg", or "" for that of each file
+
+
+def convert_imageset(root: str, listing: str, target: str, options: ImagesetOptions) -> int:
+    """Write a database, whole or not at all, and return the count of its records."""
+    write = {"lmdb": _write_lmdb, "leveldb": _write_leveldb}[
+        one_of("backend", options.backend, ("lmdb", "leveldb"))
+    ]
+    if os.path.exists(target):
+        raise Error("exists already", where=target, hint="delete it, or choose another name")
+    entries = read_image_list(listing)
+    order = (
+        np.random.default_rng().permutation(len(entries))
+        if options.shuffle
+        else range(len(entries))
+    )
+    scratch = tempfile.mkdtemp(
+        ".part", f".{Path(target).name}.", files.make_folder(Path(target).parent)
+    )
+    try:
+        write(
+            os.path.join(scratch, "database"),
+            _records(root, [entries[index][:2] for index in order], options),
+        )
+        os.rename(os.path.join(scratch, "database"), target)
+    finally:
+        shutil.rmtree(scratch)
+    return len(entries)
+
+
+def _records(
+    root: str, entries: Iterable[tuple[str, int]], options: ImagesetOptions
+) -> Iterator[Record]:
+    first: tuple[int, ...] | None = None
+    for index, (name, label) in enumerate(entries):
+        path = (
+            root + name
+            if os.path.exists(root + name)
+            else os.path.join(root, name.replace("\\", "/"))
+        )
+        planes = read_planes(path, 1 if options.gray else 3, options.size)
+        if options.check_size and planes.shape != (first := first or planes.shape):
+            raise Error(
+                f"is {describe(planes.shape)}, but the first picture is {describe(first)}",
+                where=path,
+                hint="resize them",
+            )
+        if options.encoding is None:
+            content = {
+                "channels": planes.shape[0],
+                "height": planes.shape[1],
+                "width": planes.shape[2],
+                "data": planes.tobytes(),
+            }
+        else:
+            content = {"data": _encoded(path, planes, options)}
+        datum = message_class("Datum")(label=label, encoded=options.encoding is not None, **content)
+        yield f"{index:08}_{name}".encode(), datum.SerializeToString()
+
+
+def _encoded(path: str, planes: Array, options: ImagesetOptions) -> bytes:
+    own = Path(path).suffix[1:].lower().replace("jpeg", "jpg")
+    kind = one_of(
+        "encode_type", (options.encoding or own).lower().replace("jpeg", "jpg"), ("png", "jpg")
+    )
+    if kind == own and not all(options.size) and len(read_planes(path, None)) == len(planes):
+        return files.read_bytes(path, 2**31)
+    buffer = io.BytesIO()
+    to_image(planes[::-1].transpose(1, 2, 0)).save(
+        buffer, "JPEG" if kind == "jpg" else "PNG", quality=95
+    )
+    return buffer.getvalue()
+
+
+def _chunks(records: Iterator[Record]) -> Iterator[list[Record]]:
+    while chunk := list(islice(records, _RECORDS_AT_ONCE)):
+        yield chunk
+
+
+def _write_lmdb(path: str, records: Iterator[Record]) -> None:
+    lmdb = require("lmdb", extra="train", purpose="writing an LMDB")
+    with lmdb.open(path) as database:
+        for chunk in _chunks(records):
+            room = sum(2 * len(value) + 8192 for _, value in chunk)
+            database.set_mapsize(
+                ((database.info()["last_pgno"] + 1) * database.stat()["psize"] + room)
+                // 2**20
+                * 2**20
+                + 2**24
+            )
+            with database.begin(write=True) as transaction:
+                transaction.cursor().putmulti(chunk)
+
+
+def _write_leveldb(path: str, records: Iterator[Record]) -> None:
+    plyvel = require("plyvel", extra="leveldb", purpose="writing a LevelDB")
+    with plyvel.DB(
+        path, create_if_missing=True, compression=None
+    ) as database:  # some Caffes lack Snappy
+        for key, value in records:
+            database.put(key, value)
+
+
+def compute_image_mean(source: str, target: files.PathLike | None) -> Array:
+    total, count = np.zeros(0), 0
+    for count, (key, value) in enumerate(Database(source), 1):
+        where = f"{source}, record {key.decode(errors='replace')}"
+        planes = datum_planes(parse_binary(value, "Datum", where, "a Datum"), where=where)
+        total = np.zeros(planes.shape) if count == 1 else total
+        if planes.shape != total.shape:
+            raise Error(
+                f"is {describe(planes.shape)}, but the first is {describe(total.shape)}",
+                where=where,
+                hint="a mean needs one size",
+            )
+        total += planes
+    mean = total / count
+    if target:
+        with files.writing(target) as file:
+            file.write(
+                fill_blob(message_class("BlobProto")(), mean[None], legacy=True).SerializeToString()
+            )
+    return mean
