@@ -95,7 +95,7 @@ def randomised(net, seed=0):
     for name, arrays in net.params.items():
         net.params[name] = [
             random.normal(0, (a.size / a.shape[0]) ** -0.5, a.shape)
-            if a.ndim > 1
+            if a.size > max(a.shape, default=1)
             else random.uniform(0.5, 1.5, a.shape)
             for a in arrays
         ]

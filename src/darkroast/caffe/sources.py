@@ -36,6 +36,8 @@ class Source:
     @property
     def batch_size(self) -> int:
         size = self.options.batch_size or self.layer.window_data_param.batch_size
+        if not size and not self.layer.HasField(self.options_field):  # a definition only for show
+            return 1
         if not 0 < size <= 2**24:
             raise Error(
                 f"layer {self.layer.name} has batch_size {size}",

@@ -113,9 +113,12 @@ class Wiring:
 
     def _read(self, name: str) -> Value:
         if name not in self._blobs:
-            raise Error(
-                f"reads {name}, which no earlier layer writes", hint=suggest(name, self._blobs)
+            hint = (
+                suggest(name, self._blobs)
+                if self._blobs
+                else "if its data layer is for another phase, level or stage, choose that"
             )
+            raise Error(f"reads {name}, which no earlier layer writes", hint=hint)
         if culprit := self._overwritten.pop(name, None):
             message = f"in Caffe, the in-place layer {culprit} also changes {name} before it is read here; here it does not"
             self.notices.append((message, self.net.current_layer.place))

@@ -273,7 +273,7 @@ def _prove(
         graph = _before_selection(graph) if stable else graph
         feeds = sample_inputs(model, graph, [name for name in shapes if name in graph.inputs])
         inputs = {**source.states_for(graph), **feeds}
-        values = source.run(graph, graph.outputs.values(), feeds, plain=True)
+        values = source.run(graph, graph.outputs.values(), inputs, plain=True)
         try:
             session = open_session(
                 proto.SerializeToString(), session_options(model.options.threads)

@@ -128,8 +128,8 @@ class Net(StandIn):
         )
 
     def _assign(self, given: Mapping[str, Array], names: Sequence[str], which: str) -> None:
-        if given and set(given) != set(names):
-            raise Error(f"the keywords are {some(given)}, but must be {some(names)}")
+        if not set(given) <= set(names):
+            raise Error(f"the keywords are {some(given)}, but must be among {some(names)}")
         for name, array in given.items():
             target = getattr(self.blobs[name], which)
             if np.shape(array)[:1] != target.shape[:1] or np.size(array) != target.size:

@@ -12,7 +12,7 @@ from darkroast.detection.hierarchy import tree_softmax
 from darkroast.errors import Error, Place
 from darkroast.graph import emit
 from darkroast.graph.builder import Value
-from darkroast.graph.dims import fixed
+from darkroast.graph.dims import example
 from darkroast.graph.heads import (
     CostHead,
     CostKind,
@@ -77,22 +77,22 @@ def _read_tree(section: Section, classes: int) -> Tree | None:
     return Tree(tuple(parents))
 
 
-def _anchors(section: Section) -> tuple[tuple[float, float], ...]:
-    sizes = section.floats("anchors")
-    count = section.int("num", 1, least=1)
+def _anchors(section: Section, used: int = 0) -> tuple[tuple[float, float], ...]:
+    """`used` is how many the mask needs. Some stock cfgs miscount, so this only warns."""
+    sizes, count = section.floats("anchors"), section.int("num", 1, least=1)
     limits.enforce(count, limits.LAYERS, "anchors")
-    if not sizes:
-        sizes = [0.5] * 2 * count
-    if len(sizes) < 2 * count or min(sizes) <= 0:
-        raise section.error(
-            f"lists {len(sizes)} anchor sizes, but num={count} needs {2 * count} positive ones",
-            key="anchors",
-            hint="give a width and a height for each anchor",
-        )
-    if len(sizes) > 2 * count:
+    if min(sizes, default=1) <= 0:
+        raise section.error("has an anchor size that is not positive", key="anchors")
+    if sizes and len(sizes) != 2 * count:
+        hint = "give a width and a height for each of num anchors"
         section.note(
-            f"lists {len(sizes) // 2} anchors, but num={count} uses only the first", key="anchors"
+            f"lists {len(sizes)} anchor sizes, but num={count} needs {2 * count}",
+            key="anchors",
+            hint=hint,
         )
+    if used > count:  # Darknet would read past its table
+        count = max(count, len(sizes) // 2)
+    sizes += [0.5] * (2 * count - len(sizes))
     return tuple(zip(sizes[: 2 * count : 2], sizes[1 : 2 * count : 2]))
 
 
@@ -124,7 +124,8 @@ def gaussian_yolo(section: Section, net: Net) -> Value:
 
 
 def _yolo(section: Section, net: Net, *, gaussian: bool) -> Value:
-    x, classes, anchors = net.image(), section.int("classes", 20, least=1), _anchors(section)
+    x, classes = net.image(), section.int("classes", 20, least=1)
+    anchors = _anchors(section, used=max(section.ints("mask"), default=0) + 1)
     mask = tuple(section.ints("mask") or range(len(anchors)))
     if not all(0 <= index < len(anchors) for index in mask):
         raise section.error(f"has a mask outside its num={len(anchors)} anchors", key="mask")
@@ -282,9 +283,9 @@ def softmax(section: Section, net: Net) -> Value:
     source = net.previous
     x = emit.flatten(source)
     groups, temperature = section.int("groups", 1, least=1), section.float("temperature", 1)
-    if fixed(x.shape[1]) % groups if groups > 1 else temperature == 0:
+    if example(x.shape[1]) % groups or temperature == 0:
         raise section.error(
-            f"needs a temperature other than 0, and groups that divide {channels(x)}"
+            f"needs a temperature other than 0, and groups that divide {example(x.shape[1])}"
         )
     tree = _read_tree(section, channels(x)) if "tree" in section else None
     section.accept("tree")
