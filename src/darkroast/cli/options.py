@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 from typer import Argument, Option
 
+from darkroast.cli import output
 from darkroast.errors import Error
 
 if TYPE_CHECKING:
@@ -101,7 +102,13 @@ class Loading:
             "mean": mean,
             "scale": None if self.scale is None else numbers(self.scale, "--scale", count=1)[0],
         }
-        return load(definition, weights, **(asdict(self) | parsed))
+        network = load(definition, weights, **(asdict(self) | parsed))
+        if self.int8:
+            from darkroast.network.int8 import describe_cost
+            from darkroast.network.network import model_of
+
+            output.say(describe_cost(model_of(network)))
+        return network
 
     def _input_shapes(self) -> dict[str | None, list[int]] | None:
         entries = [text.rpartition("=") for text in self.input_shape or ()]

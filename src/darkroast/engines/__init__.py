@@ -1,10 +1,10 @@
 """Running a graph."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from darkroast.graph.core import Array
+from darkroast.graph.core import Array, Graph
 
 Runner: TypeAlias = Callable[[Mapping[str, Array]], dict[str, Array]]
 
@@ -15,3 +15,4 @@ class EngineOptions:
     device: str = "cpu"
     threads: int | None = None
     optimize: str = "speed"  # or "startup", or "none"
+    calibration: Callable[[Graph], Iterable[Mapping[str, Array]]] | None = None  # inputs, for INT8

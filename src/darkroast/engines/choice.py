@@ -57,16 +57,23 @@ def prepare(graph: Graph, weights: Weights, options: EngineOptions, *, cache: bo
         from darkroast.engines.pytorch.runner import TorchRunner
 
         return TorchRunner(graph, weights, options)
-    if options.engine == "openvino" and not any(
-        node.op in _NOT_FOR_OPENVINO for node in graph.nodes
-    ):
+    if _suits_openvino(graph, options):
         from darkroast.engines.openvino import compile_openvino
 
         return compile_openvino(graph, weights, options)
     from darkroast.engines.onnxruntime import compile_onnxruntime
 
-    return compile_onnxruntime(graph, weights, options, cache=cache)
+    return compile_onnxruntime(graph, weights, options, cached=cache)
 
 
-def is_installed(module: str) -> bool:
-    return importlib.util.find_spec(module) is not None
+def _suits_openvino(graph: Graph, options: EngineOptions) -> bool:
+    ops = {node.op for node in graph.nodes}
+    if options.engine != "auto" or options.calibration:
+        return options.engine == "openvino" and ops.isdisjoint(_NOT_FOR_OPENVINO)
+    # It fuses Mish into the convolution. On other nets it is no faster, and far slower to start.
+    is_faster = "Softplus" in ops and options.optimize == "speed"
+    return (
+        is_faster
+        and ops.isdisjoint(_NOT_FOR_OPENVINO)
+        and importlib.util.find_spec("openvino") is not None
+    )

@@ -2,19 +2,26 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from darkroast.engines import EngineOptions, Runner
+from darkroast.engines import EngineOptions, Runner, cache
 from darkroast.engines.cores import default_threads
 from darkroast.errors import Error
 from darkroast.graph.core import Array, Graph
 from darkroast.graph.weights import Weights
 from darkroast.passes.activations import cheapen_mish
 from darkroast.passes.folding import fold_affine, fold_constants
+from darkroast.passes.normalising import cheapen_lrn
+from darkroast.passes.pools import cascade_pools
 from darkroast.passes.structure import bind, distinct_outputs, drop_identities
+from darkroast.passes.winograd import use_winograd
 
 _INLINE_BYTES = 1024
+_MODEL = "model.onnx"
 
 
 def import_onnxruntime() -> ModuleType:
@@ -38,33 +45,79 @@ def open_session(model: bytes | str, options: Any) -> Any:
 
 def optimise(graph: Graph, options: EngineOptions) -> Graph:
     if options.optimize != "none":
-        graph = cheapen_mish(fold_affine(fold_constants(drop_identities(graph))))
+        graph = fold_affine(fold_constants(drop_identities(graph)))
+        graph = cheapen_lrn(cheapen_mish(cascade_pools(graph)))
+    if options.optimize == "speed":
+        graph = use_winograd(graph)
     return distinct_outputs(graph)
 
 
 def compile_onnxruntime(
-    graph: Graph, weights: Weights, options: EngineOptions, *, cache: bool
+    graph: Graph, weights: Weights, options: EngineOptions, *, cached: bool
 ) -> Runner:
+    graph = bind(graph, weights)
+    if options.calibration:
+        return _quantised(graph, options)
+    if not cached or cache.folder() is None:
+        return _compile(graph, options)
+    key = cache.key_of(graph, options.optimize, import_onnxruntime().__version__)
+    if entry := cache.find(key):
+        settings = session_options(options.threads)
+        settings.graph_optimization_level = (
+            import_onnxruntime().GraphOptimizationLevel.ORT_DISABLE_ALL
+        )
+        with suppress(Exception):  # another process may have just evicted it
+            return SessionRunner(open_session(str(entry / _MODEL), settings), graph)
+    runners = []
+
+    def write(folder: Path) -> None:
+        try:
+            runners.append(_compile(graph, options, folder))
+        except (
+            Exception
+        ) as error:  # such as a full disk; if it is anything else, it comes again below
+            raise OSError from error
+
+    cache.store(key, write)
+    return runners[0] if runners else _compile(graph, options)
+
+
+def _compile(graph: Graph, options: EngineOptions, keep_in: Path | None = None) -> Runner:
     from darkroast.graph.serialise import to_onnx
 
-    runtime = import_onnxruntime()
-    graph = optimise(bind(graph, weights), options)
-    settings = session_options(options.threads)
+    graph, settings = optimise(graph, options), session_options(options.threads)
     # Large arrays go to the runtime directly: protobuf would copy them twice, and stops at 2 GB.
     large = {
         k: v for k, v in graph.constants.items() if v.nbytes > _INLINE_BYTES and v.dtype.kind == "f"
     }
-    values = [runtime.OrtValue.ortvalue_from_numpy(array) for array in large.values()]
+    values = [import_onnxruntime().OrtValue.ortvalue_from_numpy(array) for array in large.values()]
     if large:
         settings.add_external_initializers(list(large), values)
-    model = to_onnx(graph, external=dict.fromkeys(large, 0))
-    return SessionRunner(open_session(model.SerializeToString(), settings), graph, values)
+    if keep_in:
+        settings.optimized_model_filepath = str(keep_in / _MODEL)
+        settings.add_session_config_entry(
+            "session.optimized_model_external_initializers_file_name", "weights.bin"
+        )
+    return SessionRunner(
+        open_session(to_onnx(graph, external=large).SerializeToString(), settings), graph
+    )
+
+
+def _quantised(graph: Graph, options: EngineOptions) -> Runner:
+    from darkroast.engines.quantising import quantise
+    from darkroast.graph.serialise import to_onnx
+
+    assert options.calibration
+    graph = optimise(graph, replace(options, optimize="startup"))
+    model = quantise(to_onnx(graph), options.calibration(graph))
+    return SessionRunner(
+        open_session(model.SerializeToString(), session_options(options.threads)), graph
+    )
 
 
 class SessionRunner:
-    def __init__(self, session: Any, graph: Graph, borrowed: object = None) -> None:
+    def __init__(self, session: Any, graph: Graph) -> None:
         self._session = session
-        self._borrowed = borrowed  # memory that the session may point into
         self._inputs = [entry.name for entry in session.get_inputs()]
         self._outputs = list(graph.outputs)
 

@@ -13,7 +13,9 @@ from darkroast.errors import require
 from darkroast.graph.core import Array, Graph
 from darkroast.graph.weights import Weights
 from darkroast.passes.folding import fold_affine, fold_constants
+from darkroast.passes.pools import cascade_pools
 from darkroast.passes.structure import bind, distinct_outputs, drop_identities
+from darkroast.passes.winograd import use_winograd
 
 
 def import_openvino() -> ModuleType:
@@ -32,7 +34,9 @@ def compile_openvino(graph: Graph, weights: Weights, options: EngineOptions) -> 
 
     graph = bind(graph, weights)
     if options.optimize != "none":
-        graph = fold_affine(fold_constants(drop_identities(graph)))
+        graph = cascade_pools(fold_affine(fold_constants(drop_identities(graph))))
+    if options.optimize == "speed":
+        graph = use_winograd(graph, batched=True)
     graph = distinct_outputs(graph)
     return _Request(compile_model(to_onnx(graph).SerializeToString(), options.threads), graph)
 

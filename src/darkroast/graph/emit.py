@@ -97,6 +97,8 @@ def uniform(like: Value, shape: Sequence[Dim] | None = None) -> Value:
 
 
 def dropout(x: Value, probability: float, *, rescale: bool = True) -> Value:
+    if not probability:
+        return x
     kept = cast(uniform(x) >= probability)
     return x * (kept / (1 - probability) if rescale else kept)
 

@@ -1,6 +1,6 @@
 """A graph as an ONNX model. This module alone imports `onnx`, which is slow to import."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,12 +19,12 @@ def to_onnx(
     graph: Graph,
     *,
     names: Mapping[str, str] | None = None,
-    external: Mapping[str, int] | None = None,
+    external: Collection[str] = (),
 ) -> onnx.ModelProto:
     """Serialise a graph whose parameters are bound.
 
-    `names` renames values. `external` gives, for constants that stay out of the model, their
-    offsets in a file called `constants.bin`.
+    `names` renames values. The `external` constants stay out of the model, for the caller to
+    hand to the runtime.
     """
     writer = _Writer(graph, names or {})
     model = helper.make_model(
@@ -35,8 +35,8 @@ def to_onnx(
         producer_version=__version__,
     )
     for name, array in graph.constants.items():
-        if external and name in external:
-            tensor = _reference(writer.name(name), array, external[name])
+        if name in external:
+            tensor = _reference(writer.name(name), array)
         else:
             tensor = numpy_helper.from_array(array, writer.name(name))
         model.graph.initializer.append(tensor)
@@ -47,10 +47,10 @@ def _element_type(dtype: Any) -> int:
     return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
 
-def _reference(name: str, array: Array, offset: int) -> onnx.TensorProto:
+def _reference(name: str, array: Array) -> onnx.TensorProto:
     tensor = onnx.TensorProto(name=name, dims=array.shape, data_type=_element_type(array.dtype))
     tensor.data_location = onnx.TensorProto.EXTERNAL
-    for key, value in ("location", "constants.bin"), ("offset", offset), ("length", array.nbytes):
+    for key, value in ("location", "constants.bin"), ("length", array.nbytes):
         tensor.external_data.add(key=key, value=str(value))
     return tensor
 

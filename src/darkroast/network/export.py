@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,16 +11,17 @@ import numpy as np
 from darkroast import files, limits
 from darkroast.detection.decode import decode_all
 from darkroast.engines.onnxruntime import open_session, session_options
+from darkroast.engines.quantising import quantise
 from darkroast.errors import Error, Notice, one_of, warn
 from darkroast.graph import emit
 from darkroast.graph.builder import Builder
-from darkroast.graph.core import TORCH_ONLY, Graph
+from darkroast.graph.core import TORCH_ONLY, Array, Graph
 from darkroast.graph.dims import FixedSizeError, Shape, open_axis
 from darkroast.graph.serialise import to_half_precision, to_onnx, validate
 from darkroast.network.model import Model, Shapes
 from darkroast.network.pictures import box_heads
 from darkroast.network.proof import TOLERANCE, MismatchError, largest_error, sample_inputs
-from darkroast.passes.folding import fold_constants
+from darkroast.passes.folding import fold_affine, fold_constants
 from darkroast.passes.structure import (
     bind,
     distinct_outputs,
@@ -155,10 +156,26 @@ def _attempt(
             _HALF_TOLERANCE,
             stable=True,
         )
+    if calibration := model.options.calibration:
+        proto = _in_8_bits(model, graph, options, calibration)
     validate(proto)
     for key, value in _metadata(model, options).items():
         proto.metadata_props.add(key=key, value=json.dumps(value))
     return proto, Exported(error, tuple(_LABELS[axis] for axis in axes), sizes)
+
+
+def _in_8_bits(
+    model: Model,
+    graph: Graph,
+    options: ExportOptions,
+    calibration: Callable[[Graph], Iterable[Mapping[str, Array]]],
+) -> Any:
+    """The proof is of the float model. What quantising costs is measured, not bounded."""
+    if options.fp16:
+        raise Error("fp16 and int8 were both asked for", hint="choose one")
+    names = {value: name for name, value in graph.inputs.items()}
+    samples = ({names[value]: x for value, x in sample.items()} for sample in calibration(graph))
+    return quantise(_serialised(model, graph, fold=True), samples)
 
 
 def _with_outputs(model: Model, graph: Graph, inputs: list[str], options: ExportOptions) -> Graph:
@@ -239,10 +256,11 @@ def _in_full_precision(graph: Graph) -> list[str]:
     ]
 
 
-def _serialised(model: Model, graph: Graph) -> Any:
+def _serialised(model: Model, graph: Graph, *, fold: bool = False) -> Any:
     graph = distinct_outputs(
         fold_constants(drop_identities(drop_gradients(bind(prune(graph), model.weights))))
     )
+    graph = fold_affine(graph) if fold else graph
     taken = {*graph.inputs, *graph.types}
     names = {value: name for name, value in graph.inputs.items()}
     for name, value in graph.outputs.items():

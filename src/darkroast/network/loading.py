@@ -63,6 +63,7 @@ def load(
             input as (picture - mean) * scale. `mean` is numbers, an array or a file.
         letterbox: Keep a picture's proportions when fitting it, or not, whatever the cfg says.
         allow_python: Let a Caffe net's Python layers import and run their code.
+        int8: Run in 8 bits, calibrated on these pictures: a list, a folder or a list file.
     """
     options = checked(EngineOptions(engine, str(device), threads, optimize))
     opened = open_definition(
@@ -84,6 +85,10 @@ def load(
     if names is not None:
         model.pictures.names = checked_names(names, _classes(model))
     model.pictures.changes = _preparation_changes(mean, scale, channels, letterbox)
+    if int8 is not None:
+        from darkroast.network.int8 import calibrate
+
+        calibrate(model, int8)
     return Network(model)
 
 

@@ -288,7 +288,9 @@ class Model:
                 where=self.definition.path,
                 hint="pass a dict with an array for each input",
             )
-        options = replace(self.options, optimize="none") if plain else self.options
+        options = (
+            replace(self.options, optimize="none", calibration=None) if plain else self.options
+        )
         return prepare(
             part,
             self.weights,

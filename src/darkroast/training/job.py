@@ -126,7 +126,10 @@ class Job(ABC):
                 self.device,
             )
         return Program(
-            optimise(select(graph, wanted), training=True, on_cpu=self.device.type == "cpu"),
+            optimise(
+                select(graph, wanted),
+                winograd=self.device.type == "cpu" and not self._mixed_precision,
+            ),
             self.device,
         )
 

@@ -112,7 +112,7 @@ def dropout(layer: Message, net: Net, x: Value) -> Value:
     ratio: float = options.dropout_ratio
     if not 0 <= ratio < 1:
         raise Error(f"has dropout_ratio {ratio:g}, but needs one from 0 to below 1")
-    if ratio and (net.training or options.sample_weights_test):
+    if net.training or options.sample_weights_test:
         return emit.dropout(x, ratio, rescale=options.scale_train)
     return x if options.scale_train else x * (1 - ratio)
 

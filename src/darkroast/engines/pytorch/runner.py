@@ -13,6 +13,7 @@ from darkroast.graph.core import Array, Graph
 from darkroast.graph.weights import Weights
 from darkroast.passes.activations import fuse_mish, rectify_in_place
 from darkroast.passes.structure import drop_identities
+from darkroast.passes.winograd import use_winograd
 
 
 class Tensors:
@@ -61,8 +62,9 @@ def changes_weights(graph: Graph) -> bool:
     return any(node.op == "TrainingBatchNorm" for node in graph.all_nodes())
 
 
-def optimise(graph: Graph, *, training: bool = False, on_cpu: bool = False) -> Graph:
-    return rectify_in_place(fuse_mish(drop_identities(graph)))
+def optimise(graph: Graph, *, winograd: bool = False) -> Graph:
+    graph = rectify_in_place(fuse_mish(drop_identities(graph)))
+    return use_winograd(graph, batched=True) if winograd else graph
 
 
 class TorchRunner:

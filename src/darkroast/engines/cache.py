@@ -1,0 +1,111 @@
+"""Optimised models kept on disk, so that a later process skips the passes and the import of `onnx`.
+
+An entry is a folder, named by a hash of the graph, the weights, the options, the versions and the
+CPU. It gets its name only when it is complete, and one that fails its check is made again.
+"""
+
+import hashlib
+import os
+import platform
+import shutil
+import tempfile
+import time
+import zlib
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from darkroast.graph.core import Graph
+from darkroast.version import __version__
+
+LIMIT_BYTES, LIMIT_ENTRIES = 2**31, 256
+_SEAL = "seal"
+_ABANDONED_SECONDS = 3600
+
+
+def folder() -> Path | None:
+    """`DARKROAST_CACHE` names another folder, or is "off"."""
+    chosen = os.environ.get("DARKROAST_CACHE")
+    if chosen:
+        return None if chosen == "off" else Path(chosen, "models")
+    base = (
+        os.environ.get("XDG_CACHE_HOME")
+        or os.environ.get("LOCALAPPDATA")
+        or os.path.expanduser("~/.cache")
+    )
+    return Path(base, "darkroast", "models")
+
+
+def key_of(graph: Graph, *more: object) -> str:
+    """Of a graph whose parameters are bound."""
+    nodes = [(node.op, node.inputs, node.outputs, node.attrs) for node in graph.nodes]
+    inputs = [(name, graph.shape(value)) for name, value in graph.inputs.items()]
+    checksum = hashlib.sha256(repr((nodes, inputs, graph.outputs, more, _environment())).encode())
+    for name, array in graph.constants.items():
+        checksum.update(repr((name, array.shape, array.dtype)).encode())
+        checksum.update(np.ascontiguousarray(array).data)
+    return checksum.hexdigest()[:32]
+
+
+def _environment() -> list[object]:
+    """An optimised model is laid out for one instruction set, by one release's passes."""
+    features = platform.machine()
+    with suppress(OSError), open("/proc/cpuinfo") as cpus:
+        features = next((line for line in cpus if line.startswith(("flags", "Features"))), features)
+    sources = sorted(
+        Path(__file__).parent.with_name("passes").glob("*.py")
+    )  # a checkout changes within a version
+    return [__version__, features, [zlib.crc32(path.read_bytes()) for path in sources]]
+
+
+def _fingerprint(entry: Path) -> str:
+    lines = []
+    for path in sorted(entry.iterdir()):
+        checksum = 0
+        with open(path, "rb") as file:
+            while path.name != _SEAL and (chunk := file.read(2**20)):
+                checksum = zlib.crc32(chunk, checksum)
+        lines += [f"{path.name} {checksum}"] * (path.name != _SEAL)
+    return "\n".join(lines)
+
+
+def find(key: str) -> Path | None:
+    if (root := folder()) is None or not (entry := root / key).is_dir():
+        return None
+    with suppress(OSError, ValueError):
+        if (entry / _SEAL).read_text() == _fingerprint(entry):
+            with suppress(OSError):
+                os.utime(entry)
+            return entry
+    shutil.rmtree(entry, ignore_errors=True)
+    return None
+
+
+def store(key: str, write: Callable[[Path], None]) -> None:
+    """Have `write` fill a new entry. A cache that cannot be written is no error."""
+    if (root := folder()) is None:
+        return
+    with suppress(OSError):
+        root.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix=".", dir=root))
+        try:
+            write(scratch)
+            (scratch / _SEAL).write_text(_fingerprint(scratch))
+            scratch.rename(root / key)  # fails if another process was first, which is as good
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+        _evict(root.iterdir())
+
+
+def _evict(entries: Iterable[Path]) -> None:
+    total = 0
+    for count, entry in enumerate(sorted(entries, key=lambda entry: -entry.stat().st_mtime)):
+        if entry.name.startswith("."):
+            is_spare = time.time() - entry.stat().st_mtime > _ABANDONED_SECONDS
+        else:
+            total += sum(path.stat().st_size for path in entry.iterdir())
+            is_spare = total > LIMIT_BYTES or count >= LIMIT_ENTRIES
+        if is_spare:
+            shutil.rmtree(entry, ignore_errors=True)

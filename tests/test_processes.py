@@ -1,0 +1,132 @@
+"""What takes processes of its own: several ranks, kills, and imports."""
+
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+from support import assert_close, cfg, dataset, detector, noise, picture, run, saved, write
+
+import darkroast
+
+ROOT = Path(__file__).parent.parent
+
+
+def python(*arguments):
+    result = subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=200
+    )
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def darknet_run(batch):
+    layers = (
+        "conv filters=4 size=3 stride=2 pad=1 activation=leaky",
+        "conv filters=7 activation=linear",
+        "yolo classes=2 anchors=6,6 random=1",
+    )
+    cfg(
+        *layers,
+        net=f"width=16 height=16 channels=3 batch={batch} subdivisions=2 max_batches=3 hue=.1 resize_step=4",
+    )
+    return ["net.cfg", "--data", dataset(9)], "net.cfg", "net_final.weights"
+
+
+def caffe_run(batch):
+    with h5py.File("data.h5", "w") as file:
+        file["x"], file["y"] = noise(11, 5), noise(11, 2, seed=2)
+    write(
+        "net.prototxt",
+        f'layer {{ type: "HDF5Data" top: ["x", "y"] hdf5_data_param {{ source: "{write("l", "data.h5")}" batch_size: {batch} }} }}\n'
+        'layer { name: "f" type: "InnerProduct" bottom: "x" top: "f" inner_product_param { num_output: 2 weight_filler { type: "xavier" } } }\n'
+        'layer { name: "unused" type: "Scale" bottom: "f" top: "unused" }\n'
+        'layer { type: "EuclideanLoss" bottom: ["f", "y"] top: "loss" }',
+    )
+    write(
+        "s.prototxt",
+        'net: "net.prototxt" lr_policy: "fixed" base_lr: 0.1 momentum: 0.9 max_iter: 3 iter_size: 2 clip_gradients: 1',
+    )
+    return ["s.prototxt"], "net.prototxt", "s_iter_3.caffemodel"
+
+
+@pytest.mark.parametrize("project", [darknet_run, caffe_run])
+def test_two_ranks_on_half_batches_equal_one_on_whole_ones(project):
+    arguments, definition, result = project(8)
+    run("train", *arguments, "--seed", 1, "--out", "one")
+    project(4)
+    log = python(
+        "-m",
+        "darkroast",
+        "train",
+        *arguments,
+        "--seed",
+        1,
+        "--out",
+        "two",
+        "--devices",
+        "0,1",
+        "--device",
+        "cpu",
+    )
+    assert log.stderr.count("iteration 3/3") == 1
+    one, two, start = (
+        darkroast.load(definition, path, seed=1).params
+        for path in (f"one/{result}", f"two/{result}", None)
+    )
+    assert any((a != b).any() for name in one for a, b in zip(one[name], start[name]))
+    for name in one:
+        for a, b in zip(one[name], two[name], strict=True):
+            assert_close(b, a, 1e-6)
+
+
+def test_killed_training_resumes():
+    assert (
+        "equal those of an undisturbed run"
+        in python(ROOT / "benchmarks/kill_training.py", "--kills", 2).stdout
+    )
+
+
+def test_the_base_install_needs_no_pytorch_and_opens_no_connection():
+    script = """
+import sys
+sys.modules.update(torch=None, matplotlib=None, lmdb=None, openvino=None)
+sys.addaudithook(lambda event, _: event.startswith(("socket.connect", "socket.getaddr")) and sys.exit(event))
+from darkroast.cli import main
+from darkroast.compat import caffe, dnn
+for line in ("detect @ x.png --out o", "dump @ x.png --out d", "diff d d", "convert @ n.onnx", "convert @ n.prototxt", "train net.cfg"):
+    sys.argv[1:] = line.replace("@", "net.cfg net.weights").split()
+    try:
+        main()
+    except SystemExit as stop:
+        print("status", stop.code)
+"""
+    saved(detector())
+    picture("x.png")
+    result = python("-c", script)
+    assert [line for line in result.stdout.splitlines() if line.startswith("status")] == [
+        "status 0"
+    ] * 5 + ["status 2"]
+    assert 'pip install "darkroast[train]"' in result.stderr and "Traceback" not in result.stderr
+
+
+def example(name, capsys):
+    runpy.run_path(str(ROOT / "examples" / name))
+    return capsys.readouterr().out
+
+
+def test_the_loss_example(capsys):
+    assert float(example("yolo_loss.py", capsys).split()[-1]) < 1
+
+
+def test_the_spp_example(capsys):
+    assert [line.split()[-2:] for line in example("spp_classifier.py", capsys).splitlines()] == [
+        ["across", "down"]
+    ] * 6
+
+
+def test_the_solver_example(capsys):
+    assert np.array(example("caffe_solver.py", capsys).split()[2:], float).tolist() == [0.25] * 4
