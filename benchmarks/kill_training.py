@@ -22,13 +22,19 @@ import numpy as np
 import darkroast
 
 NET = """
-layer { name: "data" type: "HDF5Data" top: ["x", "y"] hdf5_data_param { source: "list.txt" batch_size: 4 shuffle: true } }
-layer { name: "a" type: "InnerProduct" bottom: "x" top: "a" inner_product_param { num_output: 512 weight_filler { type: "xavier" } } }
+layer { name: "data" type: "HDF5Data" top: ["x", "y"]
+        hdf5_data_param { source: "list.txt" batch_size: 4 shuffle: true } }
+layer { name: "a" type: "InnerProduct" bottom: "x" top: "a"
+        inner_product_param { num_output: 512 weight_filler { type: "xavier" } } }
 layer { name: "drop" type: "Dropout" bottom: "a" top: "a" }
-layer { name: "b" type: "InnerProduct" bottom: "a" top: "b" inner_product_param { num_output: 1 weight_filler { type: "xavier" } } }
+layer { name: "b" type: "InnerProduct" bottom: "a" top: "b"
+        inner_product_param { num_output: 1 weight_filler { type: "xavier" } } }
 layer { name: "loss" type: "EuclideanLoss" bottom: ["b", "y"] top: "loss" }
 """
-SOLVER = 'net: "net.prototxt" base_lr: 0.001 momentum: 0.9 lr_policy: "fixed" snapshot: 5 random_seed: 1 max_iter: 1000000'
+SOLVER = (
+    'net: "net.prototxt" base_lr: 0.001 momentum: 0.9 lr_policy: "fixed" snapshot: 5 random_seed: '
+    "1 max_iter: 1000000"
+)
 
 
 def write_project(folder):
@@ -94,7 +100,8 @@ def kill_repeatedly(solver_path, out, kills):
         resumed = check_files(solver_path, out, checked)
         iteration = resumed.iteration
     print(
-        f"{kills} kills, {torn} of them in the middle of a file; the run reached iteration {iteration}"
+        f"{kills} kills, {torn} of them in the middle of a file; the run reached iteration "
+        f"{iteration}"
     )
     return resumed
 

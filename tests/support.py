@@ -79,7 +79,9 @@ def cfg(*sections, net="width=8 height=8 channels=3", name="net.cfg"):
 
 
 def prototxt(*layers, shape=(2, 3, 6, 5), name="net.prototxt"):
-    """Write a net from (type, options) pairs, each reading the one before unless it says otherwise."""
+    """Write a net from (type, options) pairs, each reading the one before unless it says
+    otherwise.
+    """
     lines = [f'input: "data" input_shape {{ dim: {list(shape)} }}']
     for index, (kind, options) in enumerate(layers):
         bottom = "" if "bottom" in options else f'bottom: "{f"l{index - 1}" if index else "data"}"'

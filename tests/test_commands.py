@@ -134,7 +134,9 @@ def test_check_finds_each_kind_and_changes_nothing():
     [("darknet", 1 / 3), ("voc12", 2 / 3), ("voc07", 2 / 3), ("coco", 2 / 3)],
 )
 def test_protocols_on_a_known_ranking(protocol, expected):
-    """The brighter the picture, the surer the one box. The brightest has no object, and the others do."""
+    """The brighter the picture, the surer the one box. The brightest has no object, and the
+    others do.
+    """
     net = darkroast.load(
         cfg("avgpool", "conv filters=7 activation=linear", "yolo classes=2 anchors=4,4")
     )
@@ -226,7 +228,10 @@ def test_a_train_test_definition_runs_without_its_database():
             ("SoftmaxWithLoss", 'bottom: ["l0", "y"]'),
         )
     ).read_text()
-    data = 'layer { type: "Data" top: ["data", "y"] data_param { source: "gone" batch_size: 9 } transform_param { crop_size: 4 scale: 0.1 mean_value: [1, 2, 3] } }'
+    data = (
+        'layer { type: "Data" top: ["data", "y"] data_param { source: "gone" batch_size: 9 } '
+        "transform_param { crop_size: 4 scale: 0.1 mean_value: [1, 2, 3] } }"
+    )
     net = darkroast.load(write("net.prototxt", data + text[text.index("\n") :]))
     assert net.inputs == ["data", "y"] and list(net.forward(noise(2, 3, 4, 4))) == ["l0"]
     logits = np.array([29, 18, 7]) * 0.1

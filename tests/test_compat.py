@@ -221,7 +221,10 @@ def test_transformer_and_classifier():
 
 def log_lines(text):
     """The lines that say something of the run, without their times."""
-    pattern = r"\] +((?:Iteration|T\w+ net output|Batch|Loss:|accuracy =|loss =|Multi|Gradient|Snapshotting|Solving|Learning|Optim).*)"
+    pattern = (
+        r"\] +((?:Iteration|T\w+ net output|Batch|Loss:|accuracy =|loss "
+        r"=|Multi|Gradient|Snapshotting|Solving|Learning|Optim).*)"
+    )
     return [re.sub(r"\(.* iters\)", "", line) for line in re.findall(pattern, text)]
 
 
@@ -268,7 +271,10 @@ def test_databases_and_means(flags):
         "db",
     )
     run("caffe", "compute_image_mean", "db", "mean.binaryproto")
-    layer = 'layer { type: "Data" top: ["x", "y"] transform_param { mean_file: "mean.binaryproto" } data_param { source: "db" batch_size: 3 } }'
+    layer = (
+        'layer { type: "Data" top: ["x", "y"] transform_param { mean_file: "mean.binaryproto" } '
+        'data_param { source: "db" batch_size: 3 } }'
+    )
     batch = darkroast.load(write("net.prototxt", layer)).forward()
     assert_close(batch["x"], (images - images.mean(0))[..., ::-1].transpose(0, 3, 1, 2), 1e-4)
     assert batch["y"].tolist() == [5, 6, 7]
@@ -324,6 +330,7 @@ def test_detector_train_valid_and_anchors():
 
 
 def test_classifier_verbs():
+    write("labels", "cat\ndog\n")
     write(
         "list",
         "\n".join(
@@ -333,7 +340,7 @@ def test_classifier_verbs():
     )
     data = write(
         "c.data",
-        f"classes=2\ntrain=list\nvalid=list\ntop=2\nlabels={write('labels', 'cat' + chr(10) + 'dog')}",
+        "classes=2\ntrain=list\nvalid=list\ntop=2\nlabels=labels",
     )
     run(
         "darknet",

@@ -1,4 +1,6 @@
-"""Properties that every layer has: engines agree, gradients are true, and exports work at any size."""
+"""Properties that every layer has: engines agree, gradients are true, and exports work at
+any size.
+"""
 
 import numpy as np
 import pytest
@@ -280,7 +282,10 @@ def test_faster_rcnns_python_proposal_needs_no_python():
         for n, d in (("s", [1, 18, 5, 6]), ("d", [1, 36, 5, 6]), ("i", [1, 3]))
     )
     wiring = 'name: "p" bottom: ["s", "d", "i"] top: "rois"'
-    python = 'type: "Python" python_param { module: "rpn" layer: "ProposalLayer" param_str: "\'feat_stride\': 16" }'
+    python = (
+        'type: "Python" python_param { module: "rpn" layer: "ProposalLayer" param_str: '
+        "\"'feat_stride': 16\" }"
+    )
     native = 'type: "Proposal" proposal_param { ratio: [0.5, 1, 2] scale: [8, 16, 32] }'
     inputs = {"s": noise(1, 18, 5, 6), "d": noise(1, 36, 5, 6) / 2, "i": [[80, 96, 1]]}
     ours, theirs = (
@@ -297,7 +302,8 @@ def test_python_layers_run_only_when_allowed():
         "import caffe\n"
         "class Triple(caffe.Layer):\n"
         "    def reshape(self, bottom, top): top[0].reshape(*bottom[0].shape)\n"
-        "    def forward(self, bottom, top): top[0].data[...] = bottom[0].data * float(self.param_str)\n"
+        "    def forward(self, bottom, top): top[0].data[...] = bottom[0].data * "
+        "float(self.param_str)\n"
         "    def backward(self, top, down, bottom): bottom[0].diff[...] = top[0].diff * 3\n",
     )
     definition = prototxt(

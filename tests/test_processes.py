@@ -31,7 +31,10 @@ def darknet_run(batch):
     )
     cfg(
         *layers,
-        net=f"width=16 height=16 channels=3 batch={batch} subdivisions=2 max_batches=3 hue=.1 resize_step=4",
+        net=(
+            f"width=16 height=16 channels=3 batch={batch} subdivisions=2 max_batches=3 hue=.1 "
+            "resize_step=4"
+        ),
     )
     return ["net.cfg", "--data", dataset(9)], "net.cfg", "net_final.weights"
 
@@ -41,14 +44,20 @@ def caffe_run(batch):
         file["x"], file["y"] = noise(11, 5), noise(11, 2, seed=2)
     write(
         "net.prototxt",
-        f'layer {{ type: "HDF5Data" top: ["x", "y"] hdf5_data_param {{ source: "{write("l", "data.h5")}" batch_size: {batch} }} }}\n'
-        'layer { name: "f" type: "InnerProduct" bottom: "x" top: "f" inner_product_param { num_output: 2 weight_filler { type: "xavier" } } }\n'
+        "layer "
+        f'{{ type: "HDF5Data" top: ["x", "y"] '
+        f'hdf5_data_param {{ source: "{write("l", "data.h5")}" batch_size: {batch} }} }}\n'
+        'layer { name: "f" type: "InnerProduct" bottom: "x" top: "f" inner_product_param { '
+        'num_output: 2 weight_filler { type: "xavier" } } }\n'
         'layer { name: "unused" type: "Scale" bottom: "f" top: "unused" }\n'
         'layer { type: "EuclideanLoss" bottom: ["f", "y"] top: "loss" }',
     )
     write(
         "s.prototxt",
-        'net: "net.prototxt" lr_policy: "fixed" base_lr: 0.1 momentum: 0.9 max_iter: 3 iter_size: 2 clip_gradients: 1',
+        (
+            'net: "net.prototxt" lr_policy: "fixed" base_lr: 0.1 momentum: 0.9 max_iter: 3 '
+            "iter_size: 2 clip_gradients: 1"
+        ),
     )
     return ["s.prototxt"], "net.prototxt", "s_iter_3.caffemodel"
 
@@ -94,10 +103,12 @@ def test_the_base_install_needs_no_pytorch_and_opens_no_connection():
     script = """
 import sys
 sys.modules.update(torch=None, matplotlib=None, lmdb=None, openvino=None)
-sys.addaudithook(lambda event, _: event.startswith(("socket.connect", "socket.getaddr")) and sys.exit(event))
+network = "socket.connect", "socket.getaddrinfo"
+sys.addaudithook(lambda event, _: event in network and sys.exit(event))
 from darkroast.cli import main
 from darkroast.compat import caffe, dnn
-for line in ("detect @ x.png --out o", "dump @ x.png --out d", "diff d d", "convert @ n.onnx", "convert @ n.prototxt", "train net.cfg"):
+lines = "detect @ x.png --out o", "dump @ x.png --out d", "diff d d", "convert @ n.onnx"
+for line in (*lines, "convert @ n.prototxt", "train net.cfg"):
     sys.argv[1:] = line.replace("@", "net.cfg net.weights").split()
     try:
         main()

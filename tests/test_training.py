@@ -27,23 +27,32 @@ from support import (
 import darkroast
 from darkroast.extend import register_rule
 
-AUGMENTED = "hue=.1 saturation=1.5 exposure=1.5 mosaic=1 mixup=1 blur=3 gaussian_noise=5 ema_alpha=.9 resize_step=8"
+AUGMENTED = (
+    "hue=.1 saturation=1.5 exposure=1.5 mosaic=1 mixup=1 blur=3 gaussian_noise=5 ema_alpha=.9 "
+    "resize_step=8"
+)
 
 
 def caffe_project(solver="", name="solver.prototxt"):
     write("list.txt", "".join(f"{picture(f'{i}.png', (9, 8), i)} {i % 3}\n" for i in range(7)))
     write(
         "net.prototxt",
-        'layer { name: "d" type: "ImageData" top: ["x", "y"] transform_param { mirror: true crop_size: 6 scale: 0.004 }\n'
+        'layer { name: "d" type: "ImageData" top: ["x", "y"] transform_param { mirror: true '
+        "crop_size: 6 scale: 0.004 }\n"
         '        image_data_param { source: "list.txt" batch_size: 3 shuffle: true } }\n'
         'layer { name: "drop" type: "Dropout" bottom: "x" top: "x" }\n'
-        'layer { name: "f" type: "InnerProduct" bottom: "x" top: "f" inner_product_param { num_output: 3 weight_filler { type: "xavier" } } }\n'
+        'layer { name: "f" type: "InnerProduct" bottom: "x" top: "f" inner_product_param { '
+        'num_output: 3 weight_filler { type: "xavier" } } }\n'
         'layer { name: "loss" type: "SoftmaxWithLoss" bottom: ["f", "y"] top: "loss" }\n'
-        'layer { name: "accuracy" type: "Accuracy" bottom: ["f", "y"] top: "accuracy" include { phase: TEST } }',
+        'layer { name: "accuracy" type: "Accuracy" bottom: ["f", "y"] top: "accuracy" include { '
+        "phase: TEST } }",
     )
     return write(
         name,
-        f'net: "net.prototxt" lr_policy: "fixed" base_lr: 0.01 max_iter: 8 test_iter: 2 test_interval: 4 {solver}',
+        (
+            'net: "net.prototxt" lr_policy: "fixed" base_lr: 0.01 max_iter: 8 test_iter: 2 '
+            f"test_interval: 4 {solver}"
+        ),
     )
 
 
@@ -268,7 +277,7 @@ def test_hdf5_shuffling_visits_every_row_once_in_an_epoch():
     for name, rows in ("a.h5", range(5)), ("b.h5", range(5, 12)):
         with h5py.File(name, "w") as file:
             file["x"] = list(rows)
-    layer = f'layer {{ type: "HDF5Data" top: "x" hdf5_data_param {{ source: "{write("l", "a.h5 b.h5")}" batch_size: 8 shuffle: true }} }}'
+    layer = f'layer {{ type: "HDF5Data" top: "x" hdf5_data_param {{ {options} }} }}'
     net = darkroast.load(write("net.prototxt", layer), seed=0)
     first, second = np.concatenate([net.forward()["x"] for _ in range(3)]).reshape(2, 12).tolist()
     assert sorted(first) == sorted(second) == list(range(12)) and first != second

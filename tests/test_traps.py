@@ -167,8 +167,10 @@ def test_label_out_of_range_in_an_lmdb():
             )
     write(
         "net.prototxt",
-        'layer { name: "d" type: "Data" top: ["x", "y"] data_param { source: "db" backend: LMDB batch_size: 2 } }\n'
-        'layer { name: "f" type: "InnerProduct" bottom: "x" top: "f" inner_product_param { num_output: 3 } }\n'
+        'layer { name: "d" type: "Data" top: ["x", "y"] data_param { source: "db" backend: LMDB '
+        "batch_size: 2 } }\n"
+        'layer { name: "f" type: "InnerProduct" bottom: "x" top: "f" inner_product_param { '
+        "num_output: 3 } }\n"
         'layer { name: "l" type: "SoftmaxWithLoss" bottom: ["f", "y"] top: "l" }',
     )
     with pytest.raises(
@@ -241,7 +243,9 @@ def test_bad_pictures_are_reported_and_the_rest_are_done(weights):
 
 
 def one_box(net=""):
-    """A detector that always finds one box in the middle, half as wide and high as its input, at 0.15."""
+    """A detector that always finds one box in the middle, half as wide and high as its
+    input, at 0.15.
+    """
     network = darkroast.load(
         cfg(
             "avgpool",

@@ -1,4 +1,6 @@
-"""Adding a layer or an update rule. Provisional: unlike the rest, this may change between releases."""
+"""Adding a layer or an update rule. Provisional: unlike the rest, this may change between
+releases.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar

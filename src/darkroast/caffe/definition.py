@@ -258,9 +258,13 @@ def _source_shapes(source: Source, wanted: tuple[int, ...] | None) -> list[tuple
         )
         if row is None:
             raise Error(
-                f"layer {source.layer.name} has no shape without its data ({error.where}: {error.message})",
+                f"layer {source.layer.name} has no shape without its data ({error.where}: "
+                f"{error.message})",
                 where=source.place,
-                hint=f"pass input_shape (--input-shape 1,3,32,32), or mend that: {error.hint or 'see above'}",
+                hint=(
+                    "pass input_shape (--input-shape 1,3,32,32), or mend that: "
+                    f"{error.hint or 'see above'}"
+                ),
             ) from error
         shapes = source.with_labels(row)
     if wanted is None:

@@ -97,7 +97,8 @@ class Transform:
             may_differ = crop and not is_picture and len(planes) == channels
             if min(spare_rows, spare_columns) < 0 or not (planes.shape == needed or may_differ):
                 raise Error(
-                    f"is {describe(planes.shape)}, but its batch, crop and mean need {describe(needed)}",
+                    f"is {describe(planes.shape)}, but its batch, crop and mean need "
+                    f"{describe(needed)}",
                     where=name,
                     hint="give all the pictures one size",
                 )

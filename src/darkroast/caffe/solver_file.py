@@ -89,7 +89,8 @@ class SolverFile:
                 f"has rms_decay {s.rms_decay:g}, but needs one from 0 to below 1", "rms_decay"
             )
         same = (
-            "max_iter iter_size momentum momentum2 rms_decay delta weight_decay regularization_type "
+            "max_iter iter_size momentum momentum2 rms_decay delta weight_decay "
+            "regularization_type "
             "average_loss display debug_info test_interval test_initialization test_compute_loss "
             "snapshot snapshot_after_train"
         )
@@ -141,7 +142,9 @@ class SolverFile:
 
     @property
     def gpu(self) -> int | None:
-        """The device that the file asks for. Like Caffe, only a solver_mode that is written counts."""
+        """The device that the file asks for. Like Caffe, only a solver_mode that is written
+        counts.
+        """
         asks = (
             self.message.HasField("solver_mode") and enum_name(self.message, "solver_mode") == "GPU"
         )

@@ -1,4 +1,6 @@
-"""The data layers. To the graph their tops are inputs; a source makes the batches that fill them."""
+"""The data layers. To the graph their tops are inputs; a source makes the batches that fill
+them.
+"""
 
 import zlib
 from collections.abc import Mapping
@@ -49,7 +51,8 @@ class Source:
     def read(self, index: int) -> tuple[list[Array], list[str]]:
         """A batch's arrays, and where each of its rows came from."""
         raise Error(
-            f"layer {self.layer.name} is of type {self.layer.type}, whose records darkroast cannot read",
+            f"layer {self.layer.name} is of type {self.layer.type}, whose records darkroast cannot "
+            "read",
             where=self.place,
             hint="feed its tops yourself, or use a Data, ImageData or HDF5Data layer",
         )
@@ -60,7 +63,8 @@ class Source:
         for name in tops.keys() & ranges.keys():
             if (position := ranges[name].first_outside(tops[name])) is not None:
                 raise Error(
-                    f"has the label {tops[name].flat[position]:g}, but the net has {ranges[name].count} classes",
+                    f"has the label {tops[name].flat[position]:g}, but the net has "
+                    f"{ranges[name].count} classes",
                     where=origins[position * len(origins) // tops[name].size],
                     hint="labels count from 0; correct the label or num_output",
                 )

@@ -116,7 +116,8 @@ def _input_layer(net: Message) -> Message:
     layer.input_param.shape.extend(net.input_shape)
     if net.input_dim and len(net.input_dim) != 4 * len(net.input):
         raise Error(
-            f"has {len(net.input_dim)} input_dim, but {len(net.input)} inputs need {4 * len(net.input)}",
+            f"has {len(net.input_dim)} input_dim, but {len(net.input)} inputs need "
+            f"{4 * len(net.input)}",
             hint="give four for each input, or use input_shape { dim: ... } for another rank",
         )
     for start in range(0, len(net.input_dim), 4):

@@ -107,7 +107,10 @@ def read_weights(
             raise Error(
                 f"has {misfit} for layer {layer.name} ({layer.place})",
                 where=path,
-                hint="use the prototxt that it was trained with; to train the layer afresh, rename it",
+                hint=(
+                    "use the prototxt that it was trained with; to train the layer afresh, rename "
+                    "it"
+                ),
             )
         for position, array in blobs.items():
             if not np.isfinite(array).all():

@@ -52,7 +52,7 @@ class Wiring:
         with net.layer(name, layer.type, place, f"layer {name} ({layer.type})") as built:
             if is_input(layer):
                 self._check_tops(layer)
-                tops = [self._add_input(top) for top in layer.top]
+                tops: Sequence[Value] = [self._add_input(top) for top in layer.top]
                 is_loss = False
             else:
                 kind = self._layer_type(layer)
@@ -120,7 +120,10 @@ class Wiring:
             )
             raise Error(f"reads {name}, which no earlier layer writes", hint=hint)
         if culprit := self._overwritten.pop(name, None):
-            message = f"in Caffe, the in-place layer {culprit} also changes {name} before it is read here; here it does not"
+            message = (
+                f"in Caffe, the in-place layer {culprit} also changes {name} before it is read "
+                "here; here it does not"
+            )
             self.notices.append((message, self.net.current_layer.place))
         self._unread.discard(name)
         self.net.current_layer.inputs.append(Port(name, self._blobs[name].name))

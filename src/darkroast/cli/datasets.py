@@ -52,7 +52,8 @@ def new(
         output.result(text.removesuffix("\n"))
     for change in changes:
         output.say(
-            f"line {change.section.place_of(change.key).line}: {change.section.title}{change.key} = {change.value or '(removed)'}"
+            f"line {change.section.place_of(change.key).line}: {change.section.title}{change.key} "
+            f"= {change.value or '(removed)'}"
         )
 
 
@@ -120,7 +121,8 @@ def check(
         output.print_table(["class", *(f">{split}" for split in balance)], rows)
         for kind in findings:
             output.result(
-                f"\n{'error' if kind.is_fatal else 'warning'}: {findings.describe(kind)}\n  hint: {kind.remedy}"
+                f"\n{'error' if kind.is_fatal else 'warning'}: {findings.describe(kind)}\n  hint: "
+                f"{kind.remedy}"
             )
         output.result(f"\n{sum(finding.count for finding in findings.values())} problems found")
     raise Exit(1 if findings else 0)

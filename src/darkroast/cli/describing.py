@@ -59,7 +59,8 @@ def info(
         ),
     )
     output.result(
-        f"\n{f'Darknet, {net.dialect} dialect' if net.dialect else 'Caffe'}: {len(net.layers)} layers"
+        f"\n{f'Darknet, {net.dialect} dialect' if net.dialect else 'Caffe'}: {len(net.layers)} "
+        "layers"
     )
     output.result(
         "inputs: " + ", ".join(f"{name} ({_size(shape)})" for name, shape in inputs.items())
@@ -69,7 +70,8 @@ def info(
         + ", ".join(f"{name} ({_size(net.shapes[name]) or 'scalar'})" for name in net.outputs)
     )
     output.result(
-        f"{parameters:,} parameters ({parameters * 4 / 1e6:,.1f} MB), {flops / 1e9:,.3f} GFLOP for each picture"
+        f"{parameters:,} parameters ({parameters * 4 / 1e6:,.1f} MB), {flops / 1e9:,.3f} GFLOP for "
+        "each picture"
     )
 
 
@@ -114,5 +116,6 @@ def time(
         ([format(value, formats.get(key, "")) for key, value in row.items()] for row in rows),
     )
     output.result(
-        f"\nforward: {sum(timing.forward.values()) * 1e3:.2f} ms layer by layer, {timing.whole * 1e3:.2f} ms optimised"
+        f"\nforward: {sum(timing.forward.values()) * 1e3:.2f} ms layer by layer, "
+        f"{timing.whole * 1e3:.2f} ms optimised"
     )

@@ -54,7 +54,8 @@ def evaluate(
             }
             if not json:
                 output.result(
-                    f"top-1 {document['top1']:.4f}, top-5 {document['top5']:.4f} on {len(dataset.splits['valid'])} pictures"
+                    f"top-1 {document['top1']:.4f}, top-5 {document['top5']:.4f} on "
+                    f"{len(dataset.splits['valid'])} pictures"
                 )
     if json:
         output.print_json(document)
@@ -89,7 +90,8 @@ def _score_detector(
         overlaps = "0.50:0.95" if protocol == "coco" else f"{iou:.2f}"
         more = "".join(f", {name} {value:.6f}" for name, value in score.more.items())
         output.result(
-            f"\nmAP@{overlaps} = {score.map:.6f}{more} ({protocol} protocol, {len(samples)} pictures)"
+            f"\nmAP@{overlaps} = {score.map:.6f}{more} ({protocol} protocol, {len(samples)} "
+            "pictures)"
         )
     classes = [{"name": name, "ap": ap, "truths": truths} for name, truths, ap in rows]
     return {"protocol": protocol, "map": score.map, **score.more, "classes": classes}

@@ -95,7 +95,7 @@ class Loading:
             if self.mean is None or os.path.exists(self.mean) or re.search(r"[a-df-z]", self.mean)
             else numbers(self.mean, "--mean")
         )
-        parsed = {
+        parsed: dict[str, Any] = {
             "optimize": self.optimize or optimize,
             "input_shape": self._input_shapes(),
             "stages": split_commas(self.stages),
@@ -127,7 +127,8 @@ def numbers(text: str, flag: str, count: int | None = None) -> list[float]:
         values = []
     if not values or count not in (None, len(values)):
         raise Error(
-            f"{flag} is {text!r}, but needs {'one number' if count == 1 else 'numbers separated by commas'}"
+            f"{flag} is {text!r}, but needs "
+            f"{'one number' if count == 1 else 'numbers separated by commas'}"
         )
     return values
 

@@ -93,7 +93,8 @@ def diff(
 ) -> None:
     """Compare two dumps, name the first layer that differs, and test the usual causes.
 
-    Example: `darkroast diff reference port --model net.cfg --weights net.weights --html report.html`
+    Example: `darkroast diff reference port --model net.cfg --weights net.weights --html
+    report.html`
     """
     from darkroast import files
     from darkroast.network.network import model_of
@@ -184,7 +185,8 @@ def convert(
 ) -> None:
     """Convert to ONNX or to stock Caffe. The result is run against the source before it is written.
 
-    Example: `darkroast convert yolov4-tiny.cfg yolov4-tiny.weights tiny.onnx --heads nms --names coco.names`
+    Example: `darkroast convert yolov4-tiny.cfg yolov4-tiny.weights tiny.onnx --heads nms --names
+    coco.names`
     """
     from darkroast.network.export import ExportOptions
     from darkroast.network.network import model_of

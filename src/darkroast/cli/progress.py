@@ -15,7 +15,9 @@ _SECONDS_BETWEEN_LINES = 5
 
 @contextmanager
 def showing_progress(start: int, end: int, display: int) -> Iterator[events.Listener]:
-    """`display` is the iterations between plain lines; at 1 or less, they come every few seconds."""
+    """`display` is the iterations between plain lines; at 1 or less, they come every few
+    seconds.
+    """
     if not sys.stderr.isatty():
         yield _Lines(start, end, display)
         return
@@ -51,11 +53,13 @@ def _mention(event: events.Event) -> None:
             f"{name.removeprefix('test_')} {value:.4f}" for name, value in flat_scores(event.scores)
         )
         output.say(
-            f"iteration {event.iteration}  test: {scores}{'  (mAP50, darknet protocol)' * ('map' in event.scores[0])}"
+            f"iteration {event.iteration}  test: "
+            f"{scores}{'  (mAP50, darknet protocol)' * ('map' in event.scores[0])}"
         )
     for size in event.magnitudes if isinstance(event, events.Updated) else ():
         output.say(
-            f"  layer {size.layer}, {size.what}: data {size.data:g}{'' if size.diff is None else f', diff {size.diff:g}'}"
+            f"  layer {size.layer}, {size.what}: data "
+            f"{size.data:g}{'' if size.diff is None else f', diff {size.diff:g}'}"
         )
 
 

@@ -21,7 +21,9 @@ _PICTURES_WORTH_OPTIMISING_FOR = 8
 
 
 class _Sources:
-    """The files named on the command line. One that cannot be read is reported, and the rest go on."""
+    """The files named on the command line. One that cannot be read is reported, and the
+    rest go on.
+    """
 
     def __init__(self, arguments: Sequence[str]) -> None:
         from darkroast.images.reading import pictures_in
@@ -103,7 +105,8 @@ def detect(
 ) -> None:
     """Find objects. Boxes are x1, y1, x2, y2 in the source's pixels.
 
-    Example: `darkroast detect yolov4-tiny.cfg yolov4-tiny.weights dog.jpg --names coco.names --out found`
+    Example: `darkroast detect yolov4-tiny.cfg yolov4-tiny.weights dog.jpg --names coco.names --out
+    found`
     """
     from darkroast import files
     from darkroast.images.drawing import save_picture
@@ -165,7 +168,8 @@ def classify(
 ) -> None:
     """Name what each picture shows.
 
-    Example: `darkroast classify deploy.prototxt net.caffemodel cat.jpg --mean 104,117,123 --names synset_words.txt`
+    Example: `darkroast classify deploy.prototxt net.caffemodel cat.jpg --mean 104,117,123 --names
+    synset_words.txt`
     """
     from darkroast.network.pictures import classify_all
 

@@ -134,7 +134,7 @@ def _named(layer: Layer) -> str:
 def _other_class_count(graph: Graph, surplus: int) -> tuple[int, dict[str, int]] | None:
     """The class count that explains a surplus of bytes, and the arrays' lengths under it."""
     heads = [head for head in graph.heads if isinstance(head, YoloHead | RegionHead)]
-    per_class = {}
+    per_class: dict[str, int] = {}
     for head in heads:
         before = graph.layers[int(head.layer) - 1]
         filters = graph.shape(head.source)[1]

@@ -62,7 +62,7 @@ class PictureBatches:
         self, sample: Sample, size: Size, options: Augmentation, random: np.random.Generator
     ) -> tuple[Array, Array]:
         def other() -> Sample:
-            return self.samples[random.integers(len(self.samples))]
+            return self.samples[int(random.integers(len(self.samples)))]
 
         if self.classes is None:
             return detector_example(sample, other, self.shape[1], size, options, random)

@@ -56,7 +56,7 @@ def _view(
 ) -> Array:
     image = to_image(read_picture(sample.picture, channels))
     (width, height), aspect = size, distortions.random_scale(random, options.aspect)
-    short_side = random.integers(options.min_crop, max(options.min_crop, options.max_crop) + 1)
+    short_side = int(random.integers(options.min_crop, max(options.min_crop, options.max_crop) + 1))
     zoom_y = max(short_side, 1) / min(image.height, image.width / aspect)
     zoom_x = zoom_y / aspect
     across, down, turn = random.uniform(-1, 1, 3).tolist()

@@ -79,7 +79,9 @@ def read_detection_set(
 
 
 def read_classification_set(path: str, labels: Sequence[str], findings: Findings) -> list[Sample]:
-    """A picture's class is the label in its path: the last whole word that is one, else the last part of one."""
+    """A picture's class is the label in its path: the last whole word that is one, else the
+    last part of one.
+    """
     indices = {label: index for index, label in enumerate(labels) if label}
     any_label = "|".join(map(re.escape, sorted(indices, key=len, reverse=True)))
     patterns = [

@@ -30,7 +30,9 @@ def detector_example(
     options: Augmentation,
     random: np.random.Generator,
 ) -> tuple[Array, Array]:
-    """The input, and its rows of x, y, w, h, class and weight. `other` draws a picture to mix in."""
+    """The input, and its rows of x, y, w, h, class and weight. `other` draws a picture to
+    mix in.
+    """
     kinds = [
         kind for kind, wanted in ((_mosaic, options.mosaic), (_mixup, options.mixup)) if wanted
     ]
@@ -55,7 +57,9 @@ def _rows(
 
 
 def _window(source: Array, size: Size, options: Augmentation, random: np.random.Generator) -> Array:
-    """The corners, in source pixels, of what the network will see. It may reach past the picture."""
+    """The corners, in source pixels, of what the network will see. It may reach past the
+    picture.
+    """
     target = np.array(size)
     if options.on_canvas:
         stretched = source * (1 + options.jitter * random.uniform(-1, 1, 2))

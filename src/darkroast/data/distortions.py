@@ -52,7 +52,7 @@ def shift_hsv(planes: Array, hue: float, saturation: float, exposure: float) -> 
 def gaussian_blur(planes: Array, size: int) -> Array:
     deviation = 0.3 * ((size - 1) / 2 - 1) + 0.8  # what OpenCV takes for a kernel of this size
     bands = (Image.fromarray((plane * 255 + 0.5).astype(np.uint8)) for plane in planes)
-    return np.stack(
+    return np.array(
         [band.filter(ImageFilter.GaussianBlur(deviation)) for band in bands]
     ) / np.float32(255)
 
@@ -81,6 +81,5 @@ def blur_some(planes: Array, boxes: Array, strength: int, random: np.random.Gene
 def add_noise(planes: Array, deviation: float, random: np.random.Generator) -> Array:
     if not deviation or random.random() < 0.5:
         return planes
-    return np.clip(
-        planes + random.standard_normal(planes.shape, np.float32) * (deviation / 255), 0, 1
-    )
+    noisy: Array = planes + random.standard_normal(planes.shape, np.float32) * (deviation / 255)
+    return noisy.clip(0, 1)

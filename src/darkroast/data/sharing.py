@@ -17,7 +17,9 @@ class Share:
     world: int = 1
 
     def positions(self, batch: int, rows: int) -> Array:
-        """Records are dealt in turn, so together the processes read what one would in a larger batch."""
+        """Records are dealt in turn, so together the processes read what one would in a
+        larger batch.
+        """
         return (batch * rows + np.arange(rows)) * self.world + self.rank
 
     def order(self, count: int, *key: int) -> Array:

@@ -19,7 +19,9 @@ from darkroast.passes.winograd import use_winograd
 
 
 def import_openvino() -> ModuleType:
-    """OpenVINO reports on its users through a separate package, and does without it if it is absent."""
+    """OpenVINO reports on its users through a separate package, and does without it if it
+    is absent.
+    """
     modules: dict[str, Any] = sys.modules
     is_hidden = modules.setdefault("openvino_telemetry", None) is None
     try:

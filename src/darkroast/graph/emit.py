@@ -182,7 +182,7 @@ def narrow(x: Value, axis: int, start: Dim, size: Dim, step: int = 1) -> Value:
     is_whole = _both_fixed(size, x.shape[axis]) and size == x.shape[axis]
     if is_whole and is_exactly(start, 0) and step == 1:
         return x
-    arguments = [[start], [start + (size - 1) * step + 1], [axis], [step]]
+    arguments: list[list[Dim]] = [[start], [start + (size - 1) * step + 1], [axis], [step]]
     inputs = [x, *map(x.net.sizes, arguments)]
     return x.net.node("Slice", inputs, _resized(x, axis, size), x.dtype)
 

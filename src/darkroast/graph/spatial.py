@@ -110,7 +110,8 @@ def pyramid_pool(x: Value, height: int, *, maximum: bool, count_padding: bool = 
     levels = pyramid(all_fixed(x.shape[2:]), height)
     if any(level.has_empty_bins for level in levels):
         warn(
-            f"a pyramid of height {height} over {describe(x.shape[2:])} has empty bins, which give 0"
+            f"a pyramid of height {height} over {describe(x.shape[2:])} has empty bins, which give "
+            "0"
         )
     parts = []
     for level in levels:

@@ -47,7 +47,7 @@ def paddle_loss(
         blank = x.new_zeros(len(x), 1, 4)
         loss, mask, slots = paddle_loss(x, blank, blank[..., 0].long(), blank[..., 0], options)
         return loss, mask, slots[:, :0]
-    result: tuple[Tensor, Tensor, Tensor] = _Loss.apply(x, boxes, labels, scores, options)
+    result: tuple[Tensor, Tensor, Tensor] = _Loss.apply(x, boxes, labels, scores, options)  # type: ignore[no-untyped-call]
     return result
 
 

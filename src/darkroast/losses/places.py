@@ -1,4 +1,5 @@
-"""Writing to a head's predictions in Darknet's order, without a loop and without leaving the device.
+"""Writing to a head's predictions in Darknet's order, without a loop and without leaving the
+device.
 
 Darknet visits the truths one by one, and a later write to a place replaces an earlier one. Here
 all visits happen at once: each names its place, and the ones that do not count name a spare place.

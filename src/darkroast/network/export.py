@@ -136,8 +136,8 @@ def _flexibilities(model: Model, declared: Shapes) -> Iterator[tuple[tuple[int, 
 def _attempt(
     model: Model, options: ExportOptions, axes: tuple[int, ...], sizes: list[Shapes]
 ) -> tuple[Any, Exported]:
-    shapes: dict[str, Shape] = dict(model.definition.input_shapes)
-    for name, shape in shapes.items():
+    shapes: dict[str, Shape] = {}
+    for name, shape in model.definition.input_shapes.items():
         shapes[name] = tuple(
             open_axis(name, a, n, _LABELS[a]) if a in axes else n for a, n in enumerate(shape)
         )

@@ -98,10 +98,15 @@ class Model:
             for key in layer.params:
                 if (have := self.weights.params[key]).size != graph.params[key].size:
                     raise Error(
-                        f"layer {layer.name} has weights of {describe(have.shape)}, but an input of "
-                        f"{some(map(describe, shapes.values()))} needs {describe(graph.params[key].shape)}",
+                        f"layer {layer.name} has weights of {describe(have.shape)}, but an input "
+                        "of "
+                        f"{some(map(describe, shapes.values()))} needs "
+                        f"{describe(graph.params[key].shape)}",
                         where=layer.place,
-                        hint=f"this network takes {some(map(describe, self.definition.input_shapes.values()))}",
+                        hint=(
+                            "this network takes "
+                            f"{some(map(describe, self.definition.input_shapes.values()))}"
+                        ),
                     )
         return graph
 
@@ -190,7 +195,8 @@ class Model:
         )
         if not array.size or (is_wrong and not is_label):
             raise Error(
-                f"the input {name} is {describe(array.shape)}, but the network takes {describe(declared[name])}",
+                f"the input {name} is {describe(array.shape)}, but the network takes "
+                f"{describe(declared[name])}",
                 hint="the batch comes first, then the channels, the height and the width",
             )
         if (labels := self.graph.labels.get(name)) and (

@@ -91,7 +91,9 @@ class Module(nn.Module):
 
 
 def arrays_of(module: nn.Module, graph: Graph) -> dict[str, Array]:
-    """A module's values under the graph's keys. It may be wrapped, as by DistributedDataParallel."""
+    """A module's values under the graph's keys. It may be wrapped, as by
+    DistributedDataParallel.
+    """
     inner = next((child for child in module.modules() if isinstance(child, Module)), None)
     state = inner.state_dict() if inner else {}
     names = _attribute_names(graph)

@@ -81,7 +81,9 @@ class Network:
 
     @cached_property
     def params(self) -> Params:
-        """Each layer's arrays in file order: `params[name][i]` reads one, and assignment sets it."""
+        """Each layer's arrays in file order: `params[name][i]` reads one, and assignment
+        sets it.
+        """
         return Params(self._model.graph.layers, self._model.weights)
 
     def forward(

@@ -46,7 +46,8 @@ class LayerParams(Sequence[Array]):
         array, shape = np.array(value, np.float32), self._layer.param_shapes[index]
         if array.shape != shape:
             raise Error(
-                f"array {index} of layer {self._layer.name} is {describe(shape)}, not {describe(array.shape)}"
+                f"array {index} of layer {self._layer.name} is {describe(shape)}, not "
+                f"{describe(array.shape)}"
             )
         return array
 

@@ -58,7 +58,8 @@ def prepare_picture(model: Model, picture: Picture) -> Prepared:
         covers = mean[0].size == 1 or (mean.shape[1] >= height and mean.shape[2] >= width)
         if len(mean) not in (1, channels) or not covers:
             raise Error(
-                f"the mean is {describe(mean.shape)}, but the input is {describe((channels, height, width))}"
+                f"the mean is {describe(mean.shape)}, but the input is "
+                f"{describe((channels, height, width))}"
             )
     return Prepared(preparation.apply(pixels, size), source)
 
@@ -111,7 +112,10 @@ def detect_all(
         raise Error(
             "has no detection head",
             where=model.definition.path,
-            hint="detect needs [yolo], [region], [detection] or DetectionOutput; try classify or forward",
+            hint=(
+                "detect needs [yolo], [region], [detection] or DetectionOutput; try classify or "
+                "forward"
+            ),
         )
     for name, value in ("threshold", threshold), ("nms", nms or 0):
         if not 0 <= value <= 1:

@@ -41,7 +41,8 @@ def largest_error(
             )
         if got[name].shape != array.shape:
             raise MismatchError(
-                f"the converted output {name} is {describe(got[name].shape)}, not {describe(array.shape)}",
+                f"the converted output {name} is {describe(got[name].shape)}, not "
+                f"{describe(array.shape)}",
                 hint=hint,
             )
         error = float((abs(got[name] - array) / (1 + abs(array))).max(initial=0))

@@ -9,7 +9,9 @@ from darkroast.network.model import Model
 def run_layer(
     model: Model, graph: Graph, layer: Layer, values: Mapping[str, Array], also: Iterable[str] = ()
 ) -> dict[str, Array]:
-    """One layer's outputs, and the values inside it that `also` names, from its inputs in `values`."""
+    """One layer's outputs, and the values inside it that `also` names, from its inputs in
+    `values`.
+    """
     wanted = [*(port.value for port in layer.outputs), *also]
     if all(value in graph.inputs.values() for value in wanted):
         return {value: values[value] for value in wanted if value in values}

@@ -10,7 +10,9 @@ from darkroast.passes.structure import producers, readers, rewrite
 
 
 def fuse_mish(graph: Graph) -> Graph:
-    """One node, for PyTorch, which then keeps one tensor for the backward pass in place of three."""
+    """One node, for PyTorch, which then keeps one tensor for the backward pass in place of
+    three.
+    """
     return _replace_mish(graph, lambda x: emit.unary("Mish", x))
 
 
@@ -44,7 +46,9 @@ def _replace_mish(graph: Graph, form: Callable[[Value], Value]) -> Graph:
 
 
 def rectify_in_place(graph: Graph) -> Graph:
-    """Let a leaky ReLU overwrite a batch norm's output, which no backward pass needs. For PyTorch."""
+    """Let a leaky ReLU overwrite a batch norm's output, which no backward pass needs. For
+    PyTorch.
+    """
     made_by, uses = producers(graph), readers(graph)
 
     def marked(node: Node) -> Node:

@@ -60,7 +60,9 @@ def _tile_size(graph: Graph, node: Node, batched: bool) -> int | None:
 
 
 def use_winograd(graph: Graph, *, batched: bool = False) -> Graph:
-    """`batched` makes the products one node. ONNX Runtime packs only plain matrices ahead of time."""
+    """`batched` makes the products one node. ONNX Runtime packs only plain matrices ahead
+    of time.
+    """
 
     def rule(net: Builder, node: Node) -> Value | None:
         m = _tile_size(net.graph, node, batched)

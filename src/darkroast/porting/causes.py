@@ -59,4 +59,7 @@ def _spatial_causes(a: Array, b: Array, agree: Agree) -> Iterator[str]:
             yield f"errors only at the border, {margin} pixels wide: check the padding"
     for down, across in product((0, 1, -1), repeat=2) if min(height, width) > 4 else ():
         if agree(a[..., 2:-2, 2:-2], np.roll(b, (-down, -across), (2, 3))[..., 2:-2, 2:-2]):
-            yield f"B is shifted by {down} rows and {across} columns: check which border gets the padding"
+            yield (
+                f"B is shifted by {down} rows and {across} columns: check which border gets the "
+                "padding"
+            )

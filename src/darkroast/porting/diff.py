@@ -60,12 +60,14 @@ class Comparison:
         ]
         if first := self.first_mismatch:
             lines.append(
-                f"first layer that differs: {first.slot.name}{f' ({first.slot.type})' * bool(first.slot.type)}"
+                "first layer that differs: "
+                f"{first.slot.name}{f' ({first.slot.type})' * bool(first.slot.type)}"
             )
             lines += [f"likely cause: {first.cause}"] if first.cause else []
         else:
             lines.append(
-                f"all {len(self.layers)} layers agree within {self.tolerance:g} of their largest value"
+                f"all {len(self.layers)} layers agree within {self.tolerance:g} of their largest "
+                "value"
             )
         if faulty := [row.slot.name for row in self.layers if row.own and not row.own.ok]:
             lines.append(f"layers with an error of their own: {some(faulty, 20)}")
@@ -153,8 +155,12 @@ def compare(
     ]
     if not any(slot.key[0] >= 0 for slot in shared):
         raise Error(
-            f"{a.path} ({len(pairs.a)} tensors) and {b.path} ({len(pairs.b)} recognised) have no layer in common",
-            hint="name the files output_<index>, or after their layers, ending in .txt, .npy, .bin or .f16",
+            f"{a.path} ({len(pairs.a)} tensors) and {b.path} ({len(pairs.b)} recognised) have no "
+            "layer in common",
+            hint=(
+                "name the files output_<index>, or after their layers, ending in .txt, .npy, .bin "
+                "or .f16"
+            ),
         )
     rows = {slot.key: pairs.row(slot) for slot in shared}
     if model:
@@ -267,7 +273,10 @@ def _cause_in_layer(
             theirs.value: values[ours.value] for theirs, ours in zip(twin.inputs, layer.inputs)
         }
         if agree(run_layer(other, twin_graph, twin, inputs)[twin.outputs[0].value], b):
-            return f"the other fork's batch-norm epsilon: B follows the {other.definition.dialect} dialect"
+            return (
+                f"the other fork's batch-norm epsilon: B follows the {other.definition.dialect} "
+                "dialect"
+            )
     flipped = {
         p.value: values[p.value][:, ::-1].copy()
         for p in layer.inputs

@@ -61,7 +61,9 @@ class TensorFile:
         )
 
     def read(self, count: int | None) -> Stored:
-        """`count` is how many values are expected, which tells a raw file's float16 from float32."""
+        """`count` is how many values are expected, which tells a raw file's float16 from
+        float32.
+        """
         suffix = self.path.suffix.lower()
         if suffix == ".txt":
             stored = _read_text(self.path)
@@ -194,7 +196,8 @@ class DumpFolder:
         found, last_writer = {}, {slot.blob: slot for slot in slots}
         for slot in slots:
             if file := named.get((_plain(slot.layer), max(slot.key[1], 0) * (slot.key[0] >= 0))):
-                # Caffe's blobs, and most chips' outputs, are as the in-place layers after them left them.
+                # Caffe's blobs, and most chips' outputs, are as the in-place layers after them left
+                # them.
                 last = last_writer[slot.blob]
                 is_rewritten = slot.key[0] >= 0 and (_plain(last.layer), last.key[1]) not in named
                 found[last.key if is_rewritten else slot.key] = file

@@ -48,13 +48,16 @@ def _chart(rows: list[Row], tolerance: float) -> str:
     for power in range(0, 1 - _DECADES, -2):
         y = _HEIGHT - _height(10.0**power)
         parts.append(
-            f'<line x1="{_MARGIN}" x2="{_WIDTH}" y1="{y:.1f}" y2="{y:.1f}"/><text y="{y + 4:.1f}">{10.0**power:.0e}</text>'
+            f'<line x1="{_MARGIN}" x2="{_WIDTH}" y1="{y:.1f}" y2="{y:.1f}"/><text '
+            f'y="{y + 4:.1f}">{10.0**power:.0e}</text>'
         )
     for index, row in enumerate(rows):
         x, height = _MARGIN + index * pitch, _height(row.gap.relative)
         parts.append(
-            f'<a href="#row{index}"><rect class="{status(row)}" x="{x:.1f}" y="{_HEIGHT - height:.1f}" width="{pitch * 0.85:.1f}" '
-            f'height="{height:.1f}"><title>{escape(row.slot.name)}: {row.gap.relative:.2g}</title></rect></a>'
+            f'<a href="#row{index}"><rect class="{status(row)}" x="{x:.1f}" '
+            f'y="{_HEIGHT - height:.1f}" width="{pitch * 0.85:.1f}" '
+            f'height="{height:.1f}"><title>{escape(row.slot.name)}: '
+            f"{row.gap.relative:.2g}</title></rect></a>"
         )
         if index % math.ceil(len(rows) / 12) == 0:
             parts.append(
@@ -65,7 +68,10 @@ def _chart(rows: list[Row], tolerance: float) -> str:
         f'<path d="M{_MARGIN} {y:.1f}H{_WIDTH}" stroke="currentColor" stroke-dasharray="4"/>'
     )
     parts.append(f'<text x="{_MARGIN + 4}" y="{y - 4:.1f}">tolerance</text>')
-    return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT + 22}" role="img" aria-label="Error by depth">{"".join(parts)}</svg>'
+    return (
+        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT + 22}" role="img" aria-label="Error by '
+        f'depth">{"".join(parts)}</svg>'
+    )
 
 
 def _row(index: int, row: Row, comparison: Comparison) -> str:
@@ -73,9 +79,12 @@ def _row(index: int, row: Row, comparison: Comparison) -> str:
     own = f"<br><small>own {row.own.relative:.1e}</small>" if row.own else ""
     pair = comparison.arrays(slot)
     return (
-        f'<tr id="row{index}"><td><b>{escape(slot.name)}</b><br><small>{escape(slot.type)} {describe(slot.shape) if slot.shape else ""}</small>'
-        f'<td><b class="{status(row)}">{status(row)}</b><br><small>{escape(row.cause or "")}</small>'
-        f'<td class="number">{gap.max_abs:.2e}<td class="number">{gap.relative:.1e}{own}<td class="number">{gap.cosine:.6f}'
+        f'<tr id="row{index}"><td><b>{escape(slot.name)}</b><br><small>{escape(slot.type)} '
+        f"{describe(slot.shape) if slot.shape else ''}</small>"
+        "<td><b "
+        f'class="{status(row)}">{status(row)}</b><br><small>{escape(row.cause or "")}</small>'
+        f'<td class="number">{gap.max_abs:.2e}<td class="number">{gap.relative:.1e}{own}<td '
+        f'class="number">{gap.cosine:.6f}'
         + (
             _maps(*pair, shows_difference=not gap.ok)
             if pair and pair[0].size

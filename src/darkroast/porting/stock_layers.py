@@ -27,7 +27,9 @@ class _InexpressibleError(Exception):
 
 
 class StockNet:
-    """`message` is the net with its blobs, and `tops` has the blob that holds each of the graph's values."""
+    """`message` is the net with its blobs, and `tops` has the blob that holds each of the
+    graph's values.
+    """
 
     def __init__(self, graph: Graph, title: str) -> None:
         self.graph, self.message = graph, message_class("NetParameter")(name=title)
@@ -171,11 +173,8 @@ class StockNet:
                 "Eltwise", [x, self.tops[other]], eltwise_param={"operation": operation}
             )
         if operand == (*shape[:2], 1, 1):
-            return self._add(
-                kind,
-                [x, self._add("Flatten", [self.tops[other]])],
-                **{f"{kind.lower()}_param": {"axis": 0}},
-            )
+            options: dict[str, Any] = {f"{kind.lower()}_param": {"axis": 0}}
+            return self._add(kind, [x, self._add("Flatten", [self.tops[other]])], **options)
         if operand == (shape[0], 1, *shape[2:]):
             spread = self._add(
                 "Tile", [self.tops[other]], tile_param={"axis": 1, "tiles": shape[1]}
@@ -288,7 +287,9 @@ class StockNet:
         pads: list[int],
         method: str = "MAX",
     ) -> str:
-        """Caffe pads both ends alike. Where that gives too few windows, pad more, and cut the extra ones off."""
+        """Caffe pads both ends alike. Where that gives too few windows, pad more, and cut
+        the extra ones off.
+        """
         (size, _), (stride, other_stride), pad = kernel_shape, strides, pads[0]
         lengths, wanted = (
             self.graph.shape(node.inputs[0])[2:],

@@ -26,7 +26,9 @@ from darkroast.porting.stock_layers import StockNet
 def convert_to_caffe(
     model: Model, path: files.PathLike, *, fold: bool
 ) -> tuple[float, dict[str, str]]:
-    """Write `path` and the caffemodel beside it. Return the largest error, and the blob of each output."""
+    """Write `path` and the caffemodel beside it. Return the largest error, and the blob of
+    each output.
+    """
     labels = {top for tops in model.data_tops for top in tops[1:]}
     graph = model.graph
     feeds = sample_inputs(model, graph, [name for name in graph.inputs if name not in labels])
@@ -63,7 +65,7 @@ def convert_to_caffe(
         )
         # Under the source's path, the files that the text names are found as before.
         definition = CaffeDefinition(
-            NetText.parse(text, model.definition.path), state, input_shapes={**shapes}
+            NetText.parse(text, model.definition.path), state, input_shapes=dict(shapes.items())
         )
         result = Model(definition, Weights(), model.options)
         result.load_weights([weights])

@@ -48,7 +48,8 @@ class Loop:
         self._saved_at: int | None = None
 
     def step(self, count: int) -> list[float]:
-        self._recent, self.stopped, losses = deque(maxlen=self.settings.average_loss), False, []
+        self._recent, self.stopped = deque(maxlen=self.settings.average_loss), False
+        losses: list[float] = []
         while len(losses) < count and not self.stopped:
             losses.append(self._iterate())
         return losses
@@ -110,7 +111,10 @@ class Loop:
         if not (math.isfinite(loss) and math.isfinite(norm)):
             raise Error(
                 f"training stopped in iteration {t + 1}: {self.job.first_not_finite()}",
-                hint="lower the learning rate or lengthen the warm-up, and resume from the last snapshot, which is intact",
+                hint=(
+                    "lower the learning rate or lengthen the warm-up, and resume from the last "
+                    "snapshot, which is intact"
+                ),
             )
         magnitudes = self.job.magnitudes() if observe else ()
         # Caffe clips the sum over the passes, before averaging it and before the decay.
@@ -133,7 +137,9 @@ class Loop:
         return loss
 
     def _gather(self, loss: Tensor) -> tuple[float, float, Requests]:
-        """All that the host needs of an iteration, in its one wait for the device and the others."""
+        """All that the host needs of an iteration, in its one wait for the device and the
+        others.
+        """
         asked = Requests(self.requests.stop, self.requests.snapshot)
         norm = self.optimiser.gradient_norm().to(loss.device)
         flags = torch.tensor([asked.stop, asked.snapshot], dtype=norm.dtype).to(

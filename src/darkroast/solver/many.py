@@ -11,7 +11,9 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Many:
-    """A list of tensors that computes like one. Each operation is a single `torch._foreach` call."""
+    """A list of tensors that computes like one. Each operation is a single `torch._foreach`
+    call.
+    """
 
     tensors: Sequence[Tensor]
 

@@ -45,7 +45,9 @@ class Ranks:
 
     @contextmanager
     def averaging(self, tensors: Sequence[Tensor]) -> Iterator[None]:
-        """Average the gradients of a backward pass in the block, bucket by bucket as they appear."""
+        """Average the gradients of a backward pass in the block, bucket by bucket as they
+        appear.
+        """
         if self.world == 1:
             yield
             return

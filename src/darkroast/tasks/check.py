@@ -69,7 +69,9 @@ class Dataset:
 def read_dataset(
     data: DataFile, model: Model | None, splits: Sequence[str], *, open_pictures: bool
 ) -> Dataset:
-    """Read the lists that `splits` name. Without a model, the data file alone says what they hold."""
+    """Read the lists that `splits` name. Without a model, the data file alone says what
+    they hold.
+    """
     findings = Findings()
     is_detection = pictures.is_detector(model) if model else not data.labels_path
     classes = pictures.class_count(model) if model else data.classes or 0
@@ -117,7 +119,9 @@ def splits_of(data: DataFile) -> list[str]:
 
 
 def check_project(data_path: str, cfg: str | None, weights: str | None) -> Dataset:
-    """Everything that is wrong. A cfg or weights that do not load are one finding among the rest."""
+    """Everything that is wrong. A cfg or weights that do not load are one finding among the
+    rest.
+    """
     data, model, refusal = read_data_file(data_path), None, None
     if cfg:
         text = read_definition(cfg)
@@ -142,7 +146,10 @@ def _check_seen(definition: DarknetDefinition, weights: files.PathLike, findings
     header = definition.header
     iteration = header.seen // (definition.rows_per_pass * definition.settings.iter_size)
     if iteration >= definition.settings.max_iter:
-        detail = f"has seen {header.seen} pictures, which is iteration {iteration} of {definition.settings.max_iter}"
+        detail = (
+            f"has seen {header.seen} pictures, which is iteration {iteration} of "
+            f"{definition.settings.max_iter}"
+        )
         findings.add(found.ALREADY_TRAINED, weights, detail)
 
 

@@ -111,7 +111,8 @@ def _coco(judged: Sequence[Judged], classes: int) -> tuple[list[float], dict[str
                 key: value,
             }
 
-    truths, results = [], []
+    truths: list[dict[str, Any]] = []
+    results: list[dict[str, Any]] = []
     for image, picture in enumerate(judged):
         truths += entries(
             image, picture.true_boxes, picture.true_classes, "iscrowd", picture.difficult * 1

@@ -64,7 +64,7 @@ def convert_imageset(root: str, listing: str, target: str, options: ImagesetOpti
 def _records(
     root: str, entries: Iterable[tuple[str, int]], options: ImagesetOptions
 ) -> Iterator[Record]:
-    first: tuple[int, ...] | None = None
+    first: tuple[int, ...] = ()
     for index, (name, label) in enumerate(entries):
         path = (
             root + name
@@ -135,7 +135,8 @@ def _write_leveldb(path: str, records: Iterator[Record]) -> None:
 
 
 def compute_image_mean(source: str, target: files.PathLike | None) -> Array:
-    total, count = np.zeros(0), 0
+    total: Array = np.zeros(0)
+    count = 0
     for count, (key, value) in enumerate(Database(source), 1):
         where = f"{source}, record {key.decode(errors='replace')}"
         planes = datum_planes(parse_binary(value, "Datum", where, "a Datum"), where=where)

@@ -1,4 +1,6 @@
-"""Detections in the files that the Pascal VOC and COCO servers take, as Darknet's `valid` writes them."""
+"""Detections in the files that the Pascal VOC and COCO servers take, as Darknet's `valid`
+writes them.
+"""
 
 import json
 import os

@@ -69,7 +69,9 @@ class Job(ABC):
             model.reseed(replace(model.share, seed=seed))
 
     def pin_batches(self, streams: Iterable[Stream[Any]]) -> None:
-        """Have the loader's threads page-lock what goes to a GPU, so that it copies in the background."""
+        """Have the loader's threads page-lock what goes to a GPU, so that it copies in the
+        background.
+        """
         for stream in streams if self.device.type == "cuda" else ():
             stream.finish = _pinned
 

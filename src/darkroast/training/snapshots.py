@@ -53,9 +53,13 @@ class Snapshots(ABC):
         for layer in self.job.model.graph.layers:
             if not all(self.job.tensors[key].isfinite().all() for key in layer.params):
                 raise Error(
-                    f"training stopped after iteration {self.loop.iteration}: the weights of layer {layer.name} are not finite",
+                    f"training stopped after iteration {self.loop.iteration}: the weights of layer "
+                    f"{layer.name} are not finite",
                     where=layer.place,
-                    hint="lower the learning rate, and resume from the last snapshot, which is intact",
+                    hint=(
+                        "lower the learning rate, and resume from the last snapshot, which is "
+                        "intact"
+                    ),
                 )
         return self._write(final=final)
 
@@ -94,7 +98,8 @@ class Snapshots(ABC):
         slots = [(history, key) for history in self.loop.optimiser.histories for key in history]
         if [array.size for array in arrays] != [history[key].numel() for history, key in slots]:
             raise Error(
-                f"has {len(arrays)} history blobs that do not fit the {len(slots)} of this net under {self.loop.settings.type}",
+                f"has {len(arrays)} history blobs that do not fit the {len(slots)} of this net "
+                f"under {self.loop.settings.type}",
                 where=path,
                 hint="resume with the net and solver type that wrote it, or start from its weights",
             )

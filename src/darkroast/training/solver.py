@@ -106,7 +106,9 @@ class Solver:
 
     @property
     def gradients(self) -> dict[str, list[Tensor]]:
-        """Each layer's gradients, summed over the passes. `on_gradients` may change them in place."""
+        """Each layer's gradients, summed over the passes. `on_gradients` may change them in
+        place.
+        """
         optimiser, layers = self._run.loop.optimiser, self._run.job.model.graph.layers
         return {layer.name: optimiser.gradients(layer.params) for layer in layers if layer.params}
 
@@ -124,7 +126,8 @@ class Solver:
         ):
             limit = "max_iter" if self._run.solver_file else "max_batches"
             warn(
-                f"nothing to do: the run is at iteration {self.iteration}, and {limit} is {self.settings.max_iter}",
+                f"nothing to do: the run is at iteration {self.iteration}, and {limit} is "
+                f"{self.settings.max_iter}",
                 hint=f"raise {limit}, or start again at iteration 0 with weights= (--weights)",
             )
             return []
@@ -138,12 +141,16 @@ class Solver:
         return [dict(scores) for scores in self._run.loop.test().scores]
 
     def snapshot(self) -> str | None:
-        """Save the run, and return the path that `restore` takes. Under torchrun, only rank 0 does."""
+        """Save the run, and return the path that `restore` takes. Under torchrun, only rank
+        0 does.
+        """
         paths = self._run.loop.snapshot()
         return paths[-1] if paths else None
 
     def restore(self, path: files.PathLike | None = None) -> str | None:
-        """Go on from a snapshot, by default this run's latest. Return its path, or None if there is none."""
+        """Go on from a snapshot, by default this run's latest. Return its path, or None if
+        there is none.
+        """
         run = self._run
         found = (
             run.loop.ranks.from_leader(run.snapshots.latest()) if path is None else os.fspath(path)

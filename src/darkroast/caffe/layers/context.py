@@ -49,7 +49,8 @@ class Net(Builder):
         if (twin := self._trained.get(layer.name)) and twin.params:
             if twin.param_shapes[position : position + 1] != [dims]:
                 raise Error(
-                    f"has a blob of {describe(dims)} that the training net's layer of that name lacks"
+                    f"has a blob of {describe(dims)} that the training net's layer of that name "
+                    "lacks"
                 )
             key = twin.params[position]
         value = self.param(Param(dims, fill, role), key)
@@ -63,7 +64,8 @@ class Net(Builder):
             is_permissive and math.prod(dims) == self.graph.params[value.name].size
         ):
             raise Error(
-                f"needs {describe(dims)} for {spec.name}, which it shares as {describe(value.shape)}"
+                f"needs {describe(dims)} for {spec.name}, which it shares as "
+                f"{describe(value.shape)}"
             )
         return emit.reshape(value, *dims)
 
@@ -73,7 +75,8 @@ class Net(Builder):
                 first := self._multipliers.setdefault((key, field), getattr(spec, field))
             ) != getattr(spec, field):
                 raise Error(
-                    f"gives {spec.name} the {field} {getattr(spec, field):g}, but another layer gives {first:g}"
+                    f"gives {spec.name} the {field} {getattr(spec, field):g}, but another layer "
+                    f"gives {first:g}"
                 )
         param = self.graph.params[key]
         param.rate = 0 if param.is_statistic else self._multipliers.get((key, "lr_mult"), 1)
@@ -81,7 +84,9 @@ class Net(Builder):
         param.frozen_until = 0 if param.rate or self._force_backward else math.inf
 
     def indices(self, x: Value, count: Dim, ignored: int | None = None) -> Value:
-        """Floats as whole numbers. Where they come straight from an input, their range is checked."""
+        """Floats as whole numbers. Where they come straight from an input, their range is
+        checked.
+        """
         for name, value in self.graph.inputs.items():
             if value == x.name:
                 self.graph.labels[name] = LabelRange(fixed(count), ignored)

@@ -44,7 +44,8 @@ def _labelled(
     outer, inner = product(x.shape[:axis]), product(x.shape[axis + 1 :])
     if product(labels.shape) != outer * inner:
         raise Error(
-            f"needs {example(outer * inner)} labels for scores of {describe(x.shape)}, but gets {describe(labels.shape)}"
+            f"needs {example(outer * inner)} labels for scores of {describe(x.shape)}, but gets "
+            f"{describe(labels.shape)}"
         )
     indices = emit.reshape(net.indices(labels, x.shape[axis], ignored), outer, 1, inner)
     scores = emit.reshape(x, outer, x.shape[axis], inner)

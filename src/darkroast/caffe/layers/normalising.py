@@ -77,7 +77,8 @@ def _operand(
         end = x.rank if options.num_axes == -1 else axis + options.num_axes
         if not axis <= end <= x.rank:
             raise Error(
-                f"has num_axes {options.num_axes} from axis {axis}, but its bottom is {describe(x.shape)}"
+                f"has num_axes {options.num_axes} from axis {axis}, but its bottom is "
+                f"{describe(x.shape)}"
             )
         return net.blob(x.shape[axis:end], filler, role), axis
     if bottom.shape != x.shape[axis : axis + bottom.rank]:
@@ -106,6 +107,7 @@ def bias(layer: Message, net: Net, x: Value, shift: Value | None = None) -> Valu
 @reads("LRN")
 def lrn(layer: Message, net: Net, x: Value) -> Value:
     options, size = layer.lrn_param, layer.lrn_param.local_size
+    alpha, beta, k = map(float, (options.alpha, options.beta, options.k))
     image(x)
     if size % 2 == 0:
         raise Error(f"has local_size {size}, but needs an odd one")
@@ -113,14 +115,10 @@ def lrn(layer: Message, net: Net, x: Value) -> Value:
         mean = spatial.average_pool(
             x * x, [Window(size, 1, size // 2, size // 2)] * 2, count_padding=True
         )
-        return x * (mean * options.alpha + 1) ** -options.beta  # Caffe ignores k here
-    if options.alpha > 0 and options.beta > 0:  # all that ONNX Runtime's LRN accepts
-        return emit.unary(
-            "LRN", x, size=size, alpha=options.alpha, beta=options.beta, bias=options.k
-        )
-    return (
-        x * (spatial.mean_over_channels(x * x, size) * options.alpha + options.k) ** -options.beta
-    )
+        return x * (mean * alpha + 1) ** -beta  # Caffe ignores k here
+    if alpha > 0 and beta > 0:  # all that ONNX Runtime's LRN accepts
+        return emit.unary("LRN", x, size=size, alpha=alpha, beta=beta, bias=k)
+    return x * (spatial.mean_over_channels(x * x, size) * alpha + k) ** -beta
 
 
 @reads("MVN")

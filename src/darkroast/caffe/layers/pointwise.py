@@ -130,7 +130,8 @@ def eltwise(layer: Message, net: Net, first: Value, second: Value, *more: Value)
         terms = [x * k for x, k in zip(bottoms, coefficients or [1] * len(bottoms))]
         total: Value = sum(terms[1:], terms[0])
         return total
-    # On a tie the gradient goes to the second bottom before the first, and to those before the rest.
+    # On a tie the gradient goes to the second bottom before the first, and to those before the
+    # rest.
     y = second
     for x in (first, *more):
         y = (

@@ -30,13 +30,18 @@ def _recur(
     states: int,
     cell: Callable[[list[Value], Value, Value], list[Value]],
 ) -> list[Value]:
-    """Every step's h, then the final states. `cell` maps the states, the gates and cont to new states."""
+    """Every step's h, then the final states. `cell` maps the states, the gates and cont to
+    new states.
+    """
     options, (x, cont, *rest) = layer.recurrent_param, bottoms
     depth, exposed = positive(options, "num_output"), states * options.expose_hidden
     if x.rank < 2 or cont.shape != x.shape[:2] or len(rest) - exposed not in (0, 1):
         raise Error(
-            f"gets {len(bottoms)} bottoms, the first two {describe(x.shape)} and {describe(cont.shape)}",
-            hint="give x (T, N, ...), cont (T, N), an optional static input, then any exposed states",
+            f"gets {len(bottoms)} bottoms, the first two {describe(x.shape)} and "
+            f"{describe(cont.shape)}",
+            hint=(
+                "give x (T, N, ...), cont (T, N), an optional static input, then any exposed states"
+            ),
         )
     steps, streams = x.shape[:2]
     x = emit.reshape(x, steps, streams, product(x.shape[2:]))
@@ -90,6 +95,7 @@ def rnn(layer: Message, net: Net, x: Value, cont: Value, *more: Value) -> list[V
 def lstm_unit(layer: Message, net: Net, c: Value, gates: Value, cont: Value) -> list[Value]:
     if c.rank != 3 or gates.shape != (*c.shape[:2], c.shape[2] * 4):
         raise Error(
-            f"needs four gates for each cell, but gets {describe(c.shape)} and {describe(gates.shape)}"
+            f"needs four gates for each cell, but gets {describe(c.shape)} and "
+            f"{describe(gates.shape)}"
         )
     return _lstm_unit(c, gates, emit.with_gradient(emit.reshape(cont, *c.shape[:2], 1), None))[::-1]

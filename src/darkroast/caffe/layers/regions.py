@@ -88,7 +88,8 @@ def _python_proposal_options(layer: Message, training: bool) -> Message:
         raise Error(f"has a param_str that cannot be read: {error}") from None
     if found:
         raise Error(
-            f"has {', '.join(found)} in its param_str, where only feat_stride, scales and ratios are known"
+            f"has {', '.join(found)} in its param_str, where only feat_stride, scales and ratios "
+            "are known"
         )
     return options
 
@@ -121,8 +122,10 @@ def proposal(layer: Message, net: Net, scores: Value, offsets: Value, info: Valu
         width,
     ):
         raise Error(
-            f"has {anchors} anchors, and needs one picture with {2 * anchors} channels of scores and "
-            f"{4 * anchors} of offsets, but gets {describe(scores.shape)} and {describe(offsets.shape)}"
+            f"has {anchors} anchors, and needs one picture with {2 * anchors} channels of scores "
+            "and "
+            f"{4 * anchors} of offsets, but gets {describe(scores.shape)} and "
+            f"{describe(offsets.shape)}"
         )
     scores = emit.reshape(emit.move_last(emit.narrow(scores, 1, anchors, anchors), 1), -1)
     shift, stretch = emit.split(

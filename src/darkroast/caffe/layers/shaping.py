@@ -132,11 +132,13 @@ def batch_reindex(layer: Message, net: Net, x: Value, rows: Value) -> Value:
 
 @reads("Filter")
 def filter_(layer: Message, net: Net, first: Value, second: Value, *more: Value) -> list[Value]:
-    *bottoms, selector = first, second, *more
+    bottoms = [first, second, *more]
+    selector = bottoms.pop()
     count: Dim = product(selector.shape)
     if any(x.shape[:1] != (count,) for x in bottoms):
         raise Error(
-            f"needs one number for each item in its last bottom, which is {describe(selector.shape)}"
+            "needs one number for each item in its last bottom, which is "
+            f"{describe(selector.shape)}"
         )
     kept = emit.indices_where(~emit.equal(emit.reshape(selector, count), 0))
     return [emit.gather(x, kept, axis=0) for x in bottoms]

@@ -93,7 +93,8 @@ def detection_output(
         or product(scores.shape[1:]) * 4 != priors.shape[2] * classes
     ):
         raise Error(
-            f"has {classes} classes, but gets scores of {describe(scores.shape)} for priors of {describe(priors.shape)}"
+            f"has {classes} classes, but gets scores of {describe(scores.shape)} for priors of "
+            f"{describe(priors.shape)}"
         )
     batch, count = scores.shape[0], priors.shape[2] // 4
     labels = np.array([label for label in range(classes) if label != options.background_label_id])

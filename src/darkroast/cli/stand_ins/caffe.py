@@ -167,7 +167,10 @@ def _convert_imageset(arguments: Namespace) -> None:
     )
     log(
         "convert_imageset.cpp:153",
-        f"Processed {convert_imageset(arguments.root, arguments.list, arguments.db, options)} files.",
+        (
+            f"Processed {convert_imageset(arguments.root, arguments.list, arguments.db, options)} "
+            "files."
+        ),
     )
 
 

@@ -69,7 +69,10 @@ class SolverLog:
             seconds = self._last_display[0] - then
             log(
                 "solver.cpp:218",
-                f"Iteration {t} ({(t - before) / seconds:g} iter/s, {seconds:g}s/{settings.display} iters), loss = {event.smoothed_loss:g}",
+                (
+                    f"Iteration {t} ({(t - before) / seconds:g} iter/s, "
+                    f"{seconds:g}s/{settings.display} iters), loss = {event.smoothed_loss:g}"
+                ),
             )
             for number, text in enumerate(elements(self._run.job.model.graph, event.outputs)):
                 log("solver.cpp:237", f"    Train net output #{number}: {text}")
@@ -83,5 +86,8 @@ class SolverLog:
         if (limit := settings.clip_gradients) is not None and (norm := event.gradient_norm) > limit:
             log(
                 "sgd_solver.cpp:92",
-                f"Gradient clipping: scaling down gradients (L2 norm {norm:g} > {limit:g}) by scale factor {limit / norm:g}",
+                (
+                    f"Gradient clipping: scaling down gradients (L2 norm {norm:g} > {limit:g}) by "
+                    f"scale factor {limit / norm:g}"
+                ),
             )

@@ -76,7 +76,10 @@ def _print_objects(found: Detections, extended: bool) -> None:
         if not name.startswith("dont_show"):
             by_box[tuple(box)].append(f"{name}: {score * 100:.0f}%")
     for (x1, y1, x2, y2), lines in sorted(by_box.items()):
-        place = f"\t(left_x: {x1:4.0f}   top_y: {y1:4.0f}   width: {x2 - x1:4.0f}   height: {y2 - y1:4.0f})"
+        place = (
+            f"\t(left_x: {x1:4.0f}   top_y: {y1:4.0f}   width: {x2 - x1:4.0f}   height: "
+            f"{y2 - y1:4.0f})"
+        )
         for line in lines:
             output.result(line + place * extended)
 

@@ -24,7 +24,8 @@ def mean_average_precision(arguments: Namespace) -> None:
     )
     truths = sum(ranking.truths for ranking in score.rankings)
     output.result(
-        f" detections_count = {sum(len(r.scores) for r in score.rankings)}, unique_truth_count = {truths}  "
+        f" detections_count = {sum(len(r.scores) for r in score.rankings)}, unique_truth_count = "
+        f"{truths}  "
     )
     hits, misses, overlap = 0, 0, 0.0
     for label, (name, ranking, ap) in enumerate(zip(dataset.names, score.rankings, score.ap)):
@@ -39,15 +40,18 @@ def mean_average_precision(arguments: Namespace) -> None:
             overlap + ranking.overlaps[confident & ranking.correct].sum(),
         )
         output.result(
-            f"class_id = {label}, name = {name}, ap = {ap * 100:2.2f}%   \t (TP = {right}, FP = {wrong}) "
+            f"class_id = {label}, name = {name}, ap = {ap * 100:2.2f}%   \t (TP = {right}, FP = "
+            f"{wrong}) "
         )
     found = max(hits + misses, 1)
     lead = f" for conf_thresh = {threshold:1.2f}"
     output.result(
-        f"\n{lead}, precision = {hits / found:1.2f}, recall = {hits / max(truths, 1):1.2f}, F1-score = {2 * hits / (found + truths):1.2f} "
+        f"\n{lead}, precision = {hits / found:1.2f}, recall = {hits / max(truths, 1):1.2f}, "
+        f"F1-score = {2 * hits / (found + truths):1.2f} "
     )
     output.result(
-        f"{lead}, TP = {hits}, FP = {misses}, FN = {truths - hits}, average IoU = {overlap / found * 100:2.2f} % "
+        f"{lead}, TP = {hits}, FP = {misses}, FN = {truths - hits}, average IoU = "
+        f"{overlap / found * 100:2.2f} % "
     )
     method = (
         f"used {arguments.points} Recall-points"

@@ -36,7 +36,8 @@ class _Log:
                 event.loss if self._average is None else 0.9 * self._average + 0.1 * event.loss
             )
             output.result(
-                f" {done}: {event.loss:f}, {self._average:f} avg loss, {event.rate:f} rate, {seconds:f} seconds, "
+                f" {done}: {event.loss:f}, {self._average:f} avg loss, {event.rate:f} rate, "
+                f"{seconds:f} seconds, "
                 f"{self._job.seen} images, {seconds * (self._end - done) / 3600:f} hours left"
             )
         elif isinstance(event, events.Saved):
@@ -105,7 +106,8 @@ def calc_anchors(arguments: Namespace) -> None:
     files.write_text("anchors.txt", anchors)
     files.write_text("counters_per_class.txt", counters)
     output.result(
-        f"{counters}\n\n avg IoU = {found.mean_iou * 100:2.2f} % \n\nSaving anchors to the file: anchors.txt \nanchors = {anchors}"
+        f"{counters}\n\n avg IoU = {found.mean_iou * 100:2.2f} % \n\nSaving anchors to the file: "
+        f"anchors.txt \nanchors = {anchors}"
     )
 
 

@@ -11,7 +11,9 @@ from darkroast.errors import Error, suggest
 
 @dataclass(frozen=True)
 class Verb:
-    """`usage` names the positional arguments, optional ones in brackets. A flag's default gives its type."""
+    """`usage` names the positional arguments, optional ones in brackets. A flag's default
+    gives its type.
+    """
 
     run: Callable[[argparse.Namespace], None]
     usage: str = ""

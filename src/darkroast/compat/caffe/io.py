@@ -83,7 +83,9 @@ def array_to_datum(arr: Array, label: int | None = None) -> Message:
 
 
 class Transformer(StandIn):
-    """Resizes, transposes, swaps channels, scales, subtracts the mean and scales again, in that order."""
+    """Resizes, transposes, swaps channels, scales, subtracts the mean and scales again, in
+    that order.
+    """
 
     def __init__(self, inputs: Mapping[str, Sequence[int]]) -> None:
         self.inputs = inputs

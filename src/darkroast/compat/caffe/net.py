@@ -47,10 +47,8 @@ class Net(StandIn):
     ) -> None:
         if arguments and isinstance(arguments[0], str | os.PathLike):
             weights, arguments = arguments[0], arguments[1:]
-        phase, level, stages, weights = (
-            *arguments,
-            *(phase, level, stages, weights)[len(arguments) :],
-        )
+        keywords: list[Any] = [phase, level, stages, weights]
+        phase, level, stages, weights = [*arguments, *keywords[len(arguments) :]]
         if phase not in (TRAIN, TEST):
             raise Error(f"the phase is {phase!r}", hint="pass caffe.TEST or caffe.TRAIN")
         options: dict[str, Any] = {
@@ -134,7 +132,8 @@ class Net(StandIn):
             target = getattr(self.blobs[name], which)
             if np.shape(array)[:1] != target.shape[:1] or np.size(array) != target.size:
                 raise Error(
-                    f"{name} is {describe(np.shape(array))}, but its blob is {describe(target.shape)}",
+                    f"{name} is {describe(np.shape(array))}, but its blob is "
+                    f"{describe(target.shape)}",
                     hint=f"call net.blobs[{name!r}].reshape first",
                 )
             target[...] = np.reshape(array, target.shape)
@@ -313,7 +312,8 @@ class Net(StandIn):
                     or np.size(labels) != len(data)
                 ):
                     raise Error(
-                        f"the arrays are {describe(data.shape)} and {describe(np.shape(labels))}, but batches of {describe(shape)} with one label each are needed"
+                        f"the arrays are {describe(data.shape)} and {describe(np.shape(labels))}, "
+                        f"but batches of {describe(shape)} with one label each are needed"
                     )
                 source.arrays, stream.position = (
                     (np.asarray(data, np.float32), np.asarray(labels, np.float32)),

@@ -17,7 +17,9 @@ class ParamBlob(Blob):
 
 
 class Views:
-    """A script may write to an array at any time, so those it holds are compared before each run."""
+    """A script may write to an array at any time, so those it holds are compared before
+    each run.
+    """
 
     def __init__(self, weights: Weights) -> None:
         self._weights = weights

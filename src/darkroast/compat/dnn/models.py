@@ -90,11 +90,14 @@ class DetectionModel(_Model):
     def detect(
         self, frame: Array, confThreshold: float = 0.5, nmsThreshold: float = 0.0
     ) -> tuple[Any, Any, Any]:
-        """Class numbers, scores, and boxes as whole left, top, width and height inside the frame."""
+        """Class numbers, scores, and boxes as whole left, top, width and height inside the
+        frame.
+        """
         kind = self._net.getLayer(self._net.getLayerNames()[-1]).type
         if kind not in ("Region", "DetectionOutput"):
             raise Error(
-                f"the network ends in a {kind}, but a detector ends in [yolo], [region] or DetectionOutput"
+                f"the network ends in a {kind}, but a detector ends in [yolo], [region] or "
+                "DetectionOutput"
             )
         extent, outputs = np.array(frame.shape[1::-1], np.float32), self.predict(frame)
         if kind == "Region":

@@ -57,7 +57,9 @@ class Layer(StandIn):
         for key, array in zip(keys, arrays):
             if np.size(array) != weights.params[key].size or len(arrays) > len(keys):
                 raise Error(
-                    f"layer {self.name} has blobs of {some(describe(weights.params[k].shape) for k in keys)}, not {describe(np.shape(array))}"
+                    f"layer {self.name} has blobs of "
+                    f"{some(describe(weights.params[k].shape) for k in keys)}, not "
+                    f"{describe(np.shape(array))}"
                 )
             weights[key] = np.array(array, np.float32)
         self._net._unset.discard(self._net._model.graph.layers[self._part.layer].name)
@@ -314,7 +316,9 @@ def readNet(
     bufferModel: Source = None,
     bufferConfig: Source = None,
 ) -> Any:
-    """`readNet(weights, definition)` in either order, or `readNet("darknet", weights, definition)` on buffers."""
+    """`readNet(weights, definition)` in either order, or `readNet("darknet", weights,
+    definition)` on buffers.
+    """
     if not is_ours(model, config, framework):
         try:
             cv2 = importlib.import_module("cv2")

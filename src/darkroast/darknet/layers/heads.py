@@ -105,9 +105,11 @@ def _by_anchor(
         kinds = zip(reversed(net.graph.layers[:-1]), reversed(net.sections))
         before = next((s for layer, s in kinds if layer.type == "convolutional"), None)
         raise section.error(
-            f"gets {channels(x)} channels, but {anchors} anchors with {classes} classes need {needed}",
-            hint=before
-            and f"set filters={needed} in the [convolutional] at line {before.place.line}",
+            f"gets {channels(x)} channels, but {anchors} anchors with {classes} classes need "
+            f"{needed}",
+            hint=f"set filters={needed} in the [convolutional] at line {before.place.line}"
+            if before
+            else None,
         )
     source = emit.with_gradient(x, None) if net.deltas else x
     return emit.reshape(source, x.shape[0], anchors, fields + classes, *x.shape[2:])

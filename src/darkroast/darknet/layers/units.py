@@ -95,7 +95,8 @@ class ConvOptions:
             dilation = 1
         if dilation > 1 and 2 * padding != size - 1:
             raise section.error(
-                f"has dilation={dilation}, which Darknet gets right only for an odd size with pad=1",
+                f"has dilation={dilation}, which Darknet gets right only for an odd size with "
+                "pad=1",
                 key="dilation",
                 hint="set pad=1 and an odd size",
             )

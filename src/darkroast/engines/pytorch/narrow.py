@@ -9,7 +9,9 @@ _WIDE_ENOUGH = 32  # channels that fill two cache lines
 
 
 def is_narrow(x: Tensor) -> bool:
-    """PyTorch's batch norm keeps each thread's sums side by side, so here they share a cache line."""
+    """PyTorch's batch norm keeps each thread's sums side by side, so here they share a
+    cache line.
+    """
     return (
         x.is_cpu
         and x.ndim == 4
@@ -80,7 +82,9 @@ class NarrowBatchNorm(torch.autograd.Function):
 
 
 class Pointwise(torch.autograd.Function):
-    """A 1x1 convolution on oneDNN. On one thread PyTorch picks a matrix product that is far slower."""
+    """A 1x1 convolution on oneDNN. On one thread PyTorch picks a matrix product that is far
+    slower.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:

@@ -54,7 +54,7 @@ def to_array(tensor: Tensor) -> Array:
 
 def to_tensor(data: Array | Tensor, device: torch.device) -> Tensor:
     if not isinstance(data, Tensor):
-        data = torch.from_numpy(np.require(data, requirements="WC"))
+        data = torch.from_numpy(np.require(data, requirements=["W", "C"]))
     return data.to(device, non_blocking=True)
 
 

@@ -50,7 +50,7 @@ def training_batch_norm(
     batch = torch.cat([x, x]) if lone else x
     y: Tensor
     if scale is not None and is_narrow(x):
-        y, *fresh = NarrowBatchNorm.apply(x, scale, bias, epsilon)
+        y, *fresh = NarrowBatchNorm.apply(x, scale, bias, epsilon)  # type: ignore[no-untyped-call]
     elif count is None and keep + take == 1:
         y, fresh = (
             F.batch_norm(batch, mean.data, variance.data, scale, bias, True, take, epsilon),
@@ -81,7 +81,7 @@ def with_gradient(value: Tensor, surrogate: Tensor | None = None) -> Tensor:
     if surrogate is None:
         # Heads start here, and must not inherit the rounding of mixed precision.
         return value.detach().to(torch.promote_types(value.dtype, torch.float32))
-    result: Tensor = _GradientOf.apply(value.detach(), surrogate)
+    result: Tensor = _GradientOf.apply(value.detach(), surrogate)  # type: ignore[no-untyped-call]
     return result
 
 
@@ -109,5 +109,5 @@ def _on_host(
 @implements("Callback")
 def callback(*inputs: Tensor, function: Any) -> tuple[Tensor, ...]:
     """`function` has `forward(arrays)` and `backward(gradients, needed)`, which return arrays."""
-    results: tuple[Tensor, ...] = _HostFunction.apply(function, *inputs)
+    results: tuple[Tensor, ...] = _HostFunction.apply(function, *inputs)  # type: ignore[no-untyped-call]
     return results

@@ -1,0 +1,290 @@
+"""darkroast beside each peer that is found: interleaved, at equal thread counts, outputs checked.
+
+    python benchmarks/compare.py FOLDER --python cv4/bin/python --darknet libdarknet.so
+
+FOLDER is searched for the definitions in NETS, which get seeded weights, and for dog.jpg. Each
+--python is another environment's interpreter: OpenCV 4, ncnn with pnnx, Caffe or PaddlePaddle.
+The `darknet` program is looked for beside its library.
+"""
+
+import argparse
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import geometric_mean
+
+import numpy as np
+from contest import compete, environment, interpreter_for, show
+from PIL import Image
+
+import darkroast
+from darkroast.network.network import model_of
+from darkroast.tasks.timing import median_seconds
+
+NETS = {
+    "yolo-fastest-1.1": ("yolo-fastest-1.1.cfg", 320),
+    **{
+        name: (f"{name}.cfg", 416)
+        for name in ("yolov3-tiny", "yolov4-tiny", "yolov3-spp", "yolov4")
+    },
+    "googlenet": ("bvlc_googlenet/deploy.prototxt", 224),
+    "resnet50": ("ResNet-50-deploy.prototxt", 224),
+    "vgg16": ("deploy_vgg16*.prototxt", 224),
+}
+PARTS = ("forward", "detect", "startup", "training", "lenet", "loss")
+
+
+def find(pattern):
+    """AlexeyAB's copy, where there are several."""
+    return min(
+        arguments.folder.resolve().glob(f"**/{pattern}"),
+        key=lambda path: "alexeyab" not in str(path).lower(),
+        default=None,
+    )
+
+
+def prepare(name, batch=1):
+    """Write a net at its benchmark size, with seeded weights and an input."""
+    source, size = find(NETS[name][0]), NETS[name][1]
+    text = re.sub(r"(?m)^(width|height) *=.*", rf"\1={size}", source.read_text())
+    text = re.sub(
+        r"(?m)^subdivisions *=.*",
+        "subdivisions=1",
+        re.sub(r"(?m)^batch *=.*", f"batch={batch}", text),
+    )
+    (definition := scratch / f"net{source.suffix}").write_text(text.replace("dim: 10 ", "dim: 1 "))
+    net, random = darkroast.load(definition), np.random.default_rng(0)
+    model = model_of(net)
+    for key, param in model.graph.params.items():
+        if param.role == "weights":
+            model.weights[key] = random.standard_normal(param.shape, np.float32) * (
+                0.9 * (param.size / param.shape[0]) ** -0.5
+            )
+        else:
+            model.weights[key] = random.uniform(
+                *((-0.1, 0.1) if param.role in ("bias", "mean") else (0.5, 1.5)), param.shape
+            )
+    net.save(weights := scratch / ("net.weights" if net.dialect else "net.caffemodel"))
+    np.save(scratch / "x.npy", random.random((batch, 3, size, size), np.float32))
+    return net, {
+        "definition": str(definition),
+        "weights": str(weights),
+        "input": str(scratch / "x.npy"),
+        "folder": str(scratch),
+    }
+
+
+def python_for(package):
+    return interpreter_for(package, tuple(map(os.path.abspath, arguments.python)))
+
+
+def forward():
+    ratios = {threads: [] for threads in arguments.threads}
+    for name in arguments.nets:
+        net, job = prepare(name)
+        traced = net.trace(np.load(job["input"]))
+        # Peers that run an export stop at the heads' inputs, and so does OpenCV, to be checked.
+        logits = [str(int(head) - 1) for head in net.outputs] if net.dialect else []
+        references = [
+            traced[key]
+            for key in (*logits, *(net.outputs if net.dialect else [net.layers[-1].name]))
+        ]
+        job |= {
+            "onnx": str(scratch / "net.onnx"),
+            "opencv_outputs": [f"conv_{key}" for key in logits],
+        }
+        job |= {"darknet": arguments.darknet, "last_size": references[-1].size}
+        export = [
+            "convert",
+            job["definition"],
+            job["weights"],
+            job["onnx"],
+            "--static",
+            *["--heads", "logits"] * bool(logits),
+        ]
+        subprocess.run(
+            [sys.executable, "-m", "darkroast", *export], check=True, capture_output=True
+        )
+        if python_for("ncnn"):
+            pnnx = next(
+                Path(python_for("ncnn")).parent.parent.glob("lib/*/site-packages/pnnx/pnnx")
+            )
+            subprocess.run([pnnx, "net.onnx", "fp16=0"], cwd=scratch, capture_output=True)
+        contenders = {
+            "darkroast_forward": sys.executable,
+            "darkroast_auto": python_for("openvino")
+            and "mish" in Path(job["definition"]).read_text()
+            and sys.executable,
+            "onnxruntime": sys.executable,
+            **{peer: python_for(peer) for peer in ("opencv", "openvino", "ncnn")},
+            **(
+                {"darknet": arguments.darknet and sys.executable}
+                if net.dialect
+                else {"caffe": python_for("caffe")}
+            ),
+        }
+        for threads in arguments.threads:
+            results = compete(contenders, {**job, "threads": threads}, arguments.rounds, references)
+            ratios[threads].append(show(f"{name}, {threads} threads", results))
+    for threads, rows in ratios.items():
+        for row in rows:
+            peers = [ratio for name, ratio in row.items() if not name.startswith("darkroast")]
+            row["the fastest peer"] = min(peers) / min(row.get("darkroast_auto", 1), 1)
+        for peer in dict.fromkeys(
+            name for row in rows for name in row if not name.startswith("darkroast")
+        ):
+            values = [row[peer] for row in rows if peer in row]
+            print(
+                f"against {peer}, {threads} threads: geometric mean {geometric_mean(values):.2f}x, "
+                f"least {min(values):.2f}x"
+            )
+
+
+def detect():
+    definition, picture = find("yolo-fastest-1.1.weights").with_suffix(".cfg"), find("dog.jpg")
+    for threads in arguments.threads:
+        net = darkroast.load(definition, definition.with_suffix(".weights"), threads=threads)
+        x = np.zeros(net.shapes["input"], np.float32)
+        works = (
+            (lambda: Image.open(picture).load()),
+            (lambda net=net, x=x: net.forward(x)),
+            (lambda net=net: net.detect(picture)),
+        )
+        decode, run, whole = (
+            np.min(
+                [[median_seconds(work, 15) for work in works] for _ in range(arguments.rounds)], 0
+            )
+            * 1e3
+        )
+        print(
+            f"detect, {threads} threads: {whole:.1f} ms, {whole / (decode + run):.2f}x decoding "
+            f"({decode:.1f}) plus forward ({run:.1f})"
+        )
+
+
+def darknet_program():
+    return arguments.darknet and shutil.which("darknet", path=Path(arguments.darknet).parent)
+
+
+def startup():
+    (scratch / "names").write_text("name\n" * 80)
+    (scratch / "coco.data").write_text("classes=80\nnames=names\n")
+    for name in ("yolov4-tiny", "yolov4") if darknet_program() else ():
+        _, job = prepare(name)
+        files = [job["definition"], job["weights"], find("dog.jpg")]
+        commands = {
+            "darkroast": [
+                sys.executable,
+                "-m",
+                "darkroast",
+                "detect",
+                *files,
+                "--threshold",
+                "0.9",
+                "--out",
+                "out",
+            ],
+            "darknet": [
+                darknet_program(),
+                "detector",
+                "test",
+                "coco.data",
+                *files,
+                "-thresh",
+                "0.9",
+                "-dont_show",
+            ],
+        }
+        best = dict.fromkeys(commands, np.inf)
+        for _ in range(arguments.rounds + 1):  # the first fills the cache
+            for who, command in commands.items():
+                start = time.perf_counter()
+                subprocess.run(command, cwd=scratch, capture_output=True, check=True)
+                best[who] = min(best[who], time.perf_counter() - start)
+        print(
+            f"one picture, whole process, {name}: {best['darkroast']:.2f} s, "
+            f"{best['darkroast'] / best['darknet']:.2f}x darknet's time"
+        )
+
+
+def training():
+    _, job = prepare("yolov4-tiny", batch=4)
+    for threads in arguments.threads:
+        results = compete(
+            dict.fromkeys(["darkroast_training", "pytorch_training"], sys.executable),
+            {**job, "threads": threads},
+            arguments.rounds,
+        )
+        show(f"a training step of yolov4-tiny, {threads} threads", results)
+        if darknet_program():
+            print(
+                f"  darknet: {darknet_step(job, threads) / results['darkroast_training'][0]:.2f}x"
+            )
+
+
+def darknet_step(job, threads):
+    """Its own report of the seconds in an iteration, which leaves loading out."""
+    shutil.copy(find("dog.jpg"), scratch / "dog.jpg")
+    (scratch / "dog.txt").write_text("1 .5 .5 .2 .3\n")
+    (scratch / "list").write_text("dog.jpg\n")
+    (scratch / "train.data").write_text("classes=80\ntrain=list\nbackup=.\n")
+    (scratch / "short.cfg").write_text(
+        re.sub(r"(?m)^max_batches *=.*", "max_batches=2", Path(job["definition"]).read_text())
+    )
+    command = [darknet_program(), "detector", "train", "train.data", "short.cfg", "-dont_show"]
+    printed = subprocess.run(
+        command, cwd=scratch, capture_output=True, text=True, env=environment(threads)
+    ).stdout
+    return min(map(float, re.findall(r"rate,? ?=?\S*,? ([\d.]+) seconds", printed)))
+
+
+def lenet():
+    if not arguments.caffe_root:
+        return
+    text = (arguments.caffe_root / "examples/mnist/lenet_solver.prototxt").read_text()
+    (solver := scratch / "solver.prototxt").write_text(
+        text.replace("GPU", "CPU") + "\ntest_initialization: false\n"
+    )
+    for threads in arguments.threads:
+        contenders = {"darkroast_solver": sys.executable, "caffe_solver": python_for("caffe")}
+        job = {"solver": str(solver), "folder": str(scratch), "threads": threads}
+        show(
+            f"20 iterations of LeNet, {threads} threads",
+            compete(contenders, job, arguments.rounds, cwd=arguments.caffe_root),
+        )
+
+
+def loss():
+    for boxes in (50, 8):
+        contenders = {"darkroast_loss": sys.executable, "paddle_loss": python_for("paddle")}
+        show(
+            f"yolo_loss with {boxes} boxes, 1 thread",
+            compete(
+                contenders, {"boxes": boxes, "folder": str(scratch), "threads": 1}, arguments.rounds
+            ),
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--python", action="append", default=[])
+    parser.add_argument("--darknet", type=os.path.abspath, help="libdarknet.so, of AlexeyAB's fork")
+    parser.add_argument("--caffe-root", type=Path, help="holds examples/mnist, with its LMDBs made")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--nets", nargs="+", choices=NETS, default=list(NETS))
+    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--rounds", type=int, default=4)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        for part in arguments.parts:
+            os.environ["DARKROAST_CACHE"] = str(scratch / "cache") if part == "startup" else "off"
+            globals()[part]()
