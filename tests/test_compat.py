@@ -357,3 +357,12 @@ def test_classifier_verbs():
     assert re.search(
         r"2: top 1: [\d.]+, top 2: 1.000000\n$", run("darknet", "classifier", "valid", *files).out
     )
+
+
+def test_resize_image_blurs_and_mirrors_as_pycaffe_does():
+    expected = [
+        [1.9562, 1.50504, 1.32428, 2.00026, 1.60482, 2.06652, 2.6864],
+        [1.82866, 2.33403, 2.85472, 2.89302, 1.85989, 1.68391, 1.92118],
+    ]
+    resized = caffe.io.resize_image((np.arange(20.0) ** 2 % 7).reshape(4, 5, 1), (2, 7))
+    assert_close(resized[..., 0], expected, 1e-5)

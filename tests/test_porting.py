@@ -144,6 +144,16 @@ def test_causes(reference, fault, cause):
         assert cause in Path("report.html").read_text()
 
 
+def test_same_padding_under_a_stride():
+    saved(cfg("conv filters=4 size=3 stride=2 pad=1", net="width=12 height=10 channels=3"))
+    np.save("x.npy", x := noise(1, 3, 10, 12))
+    dump("a")
+    np.save("moved.npy", np.pad(x[..., 1:, 1:], [(0, 0), (0, 0), (0, 1), (0, 1)]))
+    foreign(source="moved.npy")
+    Path("b/input_data.txt").unlink()
+    assert "TensorFlow's SAME" in run("diff", "a", "b", *MODEL, "--json", status=1).json["cause"]
+
+
 def test_swapped_colours(reference):
     np.save("bgr.npy", np.load("x.npy")[:, ::-1])
     foreign(source="bgr.npy")

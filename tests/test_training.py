@@ -277,6 +277,8 @@ def test_hdf5_shuffling_visits_every_row_once_in_an_epoch():
     for name, rows in ("a.h5", range(5)), ("b.h5", range(5, 12)):
         with h5py.File(name, "w") as file:
             file["x"] = list(rows)
+    write("list.txt", "a.h5\nb.h5\n")
+    options = 'source: "list.txt" batch_size: 8 shuffle: true'
     layer = f'layer {{ type: "HDF5Data" top: "x" hdf5_data_param {{ {options} }} }}'
     net = darkroast.load(write("net.prototxt", layer), seed=0)
     first, second = np.concatenate([net.forward()["x"] for _ in range(3)]).reshape(2, 12).tolist()

@@ -71,7 +71,7 @@ class Comparison:
             )
         if faulty := [row.slot.name for row in self.layers if row.own and not row.own.ok]:
             lines.append(f"layers with an error of their own: {some(faulty, 20)}")
-        return lines + [f"{self.unmatched} tensors are on one side only"] * bool(self.unmatched)
+        return lines + [f"tensors on one side only: {self.unmatched}"] * bool(self.unmatched)
 
 
 def measure(a: Array, b: Array, allowed: float) -> Gap:
@@ -171,7 +171,8 @@ def compare(
     first = next((row for row in layers if not row.gap.ok), None)
     if first and not first.cause:
         first.cause = next((f"its input differs; {row.cause}" for row in inputs if row.cause), None)
-    return Comparison(inputs, layers, tolerance, len(pairs.a.keys() ^ pairs.b.keys()), pairs.both)
+    unmatched = sum(key[0] >= 0 for key in pairs.a.keys() ^ pairs.b.keys())
+    return Comparison(inputs, layers, tolerance, unmatched, pairs.both)
 
 
 def _slots_of(graph: Graph) -> Iterator[Slot]:
@@ -288,4 +289,12 @@ def _cause_in_layer(
         and agree(run_layer(model, graph, layer, {**values, **flipped})[layer.outputs[0].value], b)
     ):
         return SWAPPED_COLOURS
+    if len(layer.inputs) == len(layer.outputs) == 1:
+        source, result = layer.inputs[0].value, layer.outputs[0].value
+        if (x := values[source]).ndim == b.ndim == 4 and x.shape[2] > b.shape[2] > 2 < b.shape[3]:
+            # Under a stride, moving the padding moves every window, not just those at the border.
+            for step, side in (-1, "end, as TensorFlow's SAME does"), (1, "start"):
+                moved = run_layer(model, graph, layer, {**values, source: np.roll(x, step, (2, 3))})
+                if agree(moved[result][..., 1:-1, 1:-1], b[..., 1:-1, 1:-1]):
+                    return f"padding: B moves one pixel of it to the {side}"
     return None

@@ -13,7 +13,6 @@ from darkroast.compat.unsupported import StandIn, unsupported
 from darkroast.errors import Error, one_of
 from darkroast.graph.core import Array
 from darkroast.graph.dims import describe
-from darkroast.images.fitting import resize
 from darkroast.images.reading import read_picture
 
 __all__ = [
@@ -40,9 +39,23 @@ def load_image(filename: files.PathLike, color: bool = True) -> Array:
 def resize_image(im: Array, new_dims: Sequence[int], interp_order: int = 1) -> Array:
     if interp_order != 1:
         raise Error(f"interp_order {interp_order} is not supported", hint="1, bilinear, is")
-    return resize(
-        np.asarray(im), (int(new_dims[1]), int(new_dims[0])), aligned_corners=False
-    ).transpose(1, 2, 0)
+    im = np.asarray(im, np.float32)
+    if im.shape[:2] == tuple(new_dims[:2]):
+        return im.copy()
+    rows, columns = (_resampling(old, int(new)) for old, new in zip(im.shape[:2], new_dims))
+    return np.asarray(rows @ im.transpose(2, 0, 1).copy() @ columns.T).transpose(1, 2, 0)
+
+
+def _resampling(old: int, new: int) -> Array:
+    """One axis of scikit-image's resize, which pycaffe calls: a blur to shrink, then bilinear."""
+    sigma = max((old / new - 1) / 2, 1e-3)
+    reach = int(4 * sigma + 0.5)
+    bell = np.exp(-0.5 * (np.arange(-reach, reach + 1) / sigma) ** 2)
+    mirrored = np.pad(np.arange(old), reach + 1, mode="reflect")
+    centres = (np.arange(new) + 0.5) * old / new - 0.5
+    bilinear = np.maximum(1 - abs(centres[:, None] - np.arange(-1, old + 1)), 0)
+    rows = [np.bincount(mirrored, np.convolve(row, bell / bell.sum())) for row in bilinear]
+    return np.array(rows, np.float32)
 
 
 def oversample(images: Sequence[Array], crop_dims: Sequence[int]) -> Array:
