@@ -92,6 +92,33 @@ def test_two_ranks_on_half_batches_equal_one_on_whole_ones(project):
             assert_close(b, a, 1e-6)
 
 
+DIES_ONCE = """
+import os, time
+import darkroast
+
+rank, attempt = int(os.environ["RANK"]), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+time.sleep(2 * (attempt == 1 and rank == 0))  # so the other looks for its address too early
+solver = darkroast.Solver("s.prototxt", seed=1)
+solver.restore()
+print(f"attempt {attempt} starts at {solver.iteration}", flush=True)
+if attempt == 0:
+    solver.step(1)
+    solver.snapshot()
+    solver.step(1)
+    if rank == 1:
+        os._exit(9)
+solver.solve()
+"""
+
+
+def test_one_restart_is_enough_after_a_worker_dies():
+    caffe_run(4)
+    launch = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2
+    log = python(*launch, "--max-restarts", 1, write("job.py", DIES_ONCE))
+    assert log.stdout.count("attempt 1 starts at") == 2 and "1 starts at 0" not in log.stdout
+    assert Path("s_iter_3.caffemodel").exists()
+
+
 def test_killed_training_resumes():
     assert (
         "equal those of an undisturbed run"

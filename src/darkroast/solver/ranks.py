@@ -1,6 +1,8 @@
 """The processes that `torchrun` started, and the averaging of their gradients."""
 
 import os
+import time
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -9,6 +11,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from darkroast.errors import Error
 
 Item = TypeVar("Item")
 
@@ -31,16 +35,19 @@ class Ranks:
     def from_leader(self, item: Item) -> Item:
         box = [item]
         if self.world > 1:
-            dist.broadcast_object_list(box)
+            with _exchange():
+                dist.broadcast_object_list(box)
         return box[0]
 
     def copy_leader(self, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors if self.world > 1 else ():
-            dist.broadcast(tensor.data, 0)
+            with _exchange():
+                dist.broadcast(tensor.data, 0)
 
     def mean(self, values: Tensor) -> Tensor:
         if self.world > 1:
-            dist.all_reduce(values)
+            with _exchange():
+                dist.all_reduce(values)
         return values / self.world
 
     @contextmanager
@@ -62,13 +69,47 @@ class Ranks:
         finally:
             for hook in hooks:
                 hook.remove()
-        buckets.finish(self.world)
+        with _exchange():
+            buckets.finish(self.world)
+
+
+@contextmanager
+def _exchange() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise Error(
+            f"an exchange with the other processes failed: {error}",
+            hint="if one of them died, --resume goes on from the last snapshot",
+        ) from error
 
 
 def _join(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    store, rank, world = next(dist.rendezvous("env://"))
+    # torchrun's store outlives a restart, and still holds the addresses of the workers that died.
+    fresh = dist.PrefixStore(_name_attempt(store, rank, world), store)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=fresh, rank=rank, world_size=world)
+
+
+def _name_attempt(store: dist.Store, rank: int, world: int) -> str:
+    """Agree on a new name. torchrun's count of restarts will not do: it differs between nodes."""
+    name = uuid.uuid4().hex
+    if rank:
+        store.set(f"darkroast/asks/{rank}", name)
+        name = store.get(f"darkroast/answer/{name}").decode()
+        store.set(f"{name}/knows/{rank}", "yes")
+        return name
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    for other in range(1, world):
+        while not store.check([f"{name}/knows/{other}"]):
+            if time.monotonic() > deadline:
+                raise Error(f"rank {other} did not join the job", hint="see that process's log")
+            store.set(f"darkroast/answer/{store.get(f'darkroast/asks/{other}').decode()}", name)
+            time.sleep(0.05)
+    return name
 
 
 class _Buckets:
