@@ -52,9 +52,8 @@ def shift_hsv(planes: Array, hue: float, saturation: float, exposure: float) -> 
 def gaussian_blur(planes: Array, size: int) -> Array:
     deviation = 0.3 * ((size - 1) / 2 - 1) + 0.8  # what OpenCV takes for a kernel of this size
     bands = (Image.fromarray((plane * 255 + 0.5).astype(np.uint8)) for plane in planes)
-    return np.array(
-        [band.filter(ImageFilter.GaussianBlur(deviation)) for band in bands]
-    ) / np.float32(255)
+    blurred = [band.filter(ImageFilter.GaussianBlur(deviation)) for band in bands]
+    return np.asarray(np.array(blurred) / np.float32(255))
 
 
 def blur_some(planes: Array, boxes: Array, strength: int, random: np.random.Generator) -> Array:
