@@ -87,19 +87,19 @@ def _exchange() -> Iterator[None]:
 def _join(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    store, rank, world = next(dist.rendezvous("env://"))
+    store, rank, world = next(dist.rendezvous("env://"))  # type: ignore[attr-defined]
     # torchrun's store outlives a restart, and still holds the addresses of the workers that died.
-    fresh = dist.PrefixStore(_name_attempt(store, rank, world), store)
+    fresh = dist.PrefixStore(_name_attempt(store, rank, world), store)  # type: ignore[attr-defined]
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=fresh, rank=rank, world_size=world)
 
 
-def _name_attempt(store: dist.Store, rank: int, world: int) -> str:
+def _name_attempt(store: Any, rank: int, world: int) -> str:
     """Agree on a new name. torchrun's count of restarts will not do: it differs between nodes."""
     name = uuid.uuid4().hex
     if rank:
         store.set(f"darkroast/asks/{rank}", name)
-        name = store.get(f"darkroast/answer/{name}").decode()
+        name = bytes(store.get(f"darkroast/answer/{name}")).decode()
         store.set(f"{name}/knows/{rank}", "yes")
         return name
     deadline = time.monotonic() + store.timeout.total_seconds()
