@@ -26,6 +26,7 @@ from support import (
 )
 
 import darkroast
+from darkroast.caffe.databases import Database
 from darkroast.compat import caffe, dnn, patch_opencv
 from darkroast.compat.caffe.proto import caffe_pb2
 
@@ -275,9 +276,18 @@ def test_databases_and_means(flags):
         'layer { type: "Data" top: ["x", "y"] transform_param { mean_file: "mean.binaryproto" } '
         'data_param { source: "db" batch_size: 3 } }'
     )
-    batch = darkroast.load(write("net.prototxt", layer)).forward()
+    net = darkroast.load(write("net.prototxt", layer))
+    batch = net.forward()
     assert_close(batch["x"], (images - images.mean(0))[..., ::-1].transpose(0, 3, 1, 2), 1e-4)
     assert batch["y"].tolist() == [5, 6, 7]
+
+
+def test_a_database_is_still_read_after_a_chdir(monkeypatch):
+    picture("in/0.png")
+    run("caffe", "convert_imageset", "in/", write("list", "0.png 5\n"), "db")
+    database = Database("db")
+    monkeypatch.chdir("in")
+    assert len(list(database)) == 1
 
 
 def test_detector_test():

@@ -72,6 +72,7 @@ class Database:
         if not os.path.exists(path):
             raise files.missing(path)
         self.path = path
+        self._place = os.path.abspath(path)  # each chunk opens it again, perhaps after a chdir
         is_leveldb = os.path.exists(os.path.join(path, "CURRENT"))
         self._open = _leveldb_records if is_leveldb else _lmdb_records
         self.length: int | None = None  # known once the end has been seen
@@ -96,7 +97,7 @@ class Database:
     def _advance(self) -> None:
         after = self._chunk[-1][0] + b"\0" if self._chunk else b""
         chunk, size = [], 0
-        with _one_at_a_time, self._open(self.path, after) as records:
+        with _one_at_a_time, self._open(self._place, after) as records:
             for key, value in records:
                 chunk.append((key, value))
                 if (size := size + len(value) + 200) > _CHUNK_BYTES:
