@@ -1,4 +1,4 @@
-"""Time and peak memory of checking, starting to train and detecting, at ten times the pictures.
+"""Time and peak memory of checking, starting to train and scoring, at ten times the pictures.
 
 python benchmarks/scaling.py [SMALL_COUNT]
 """
