@@ -1,9 +1,10 @@
 """The solver: resuming, stopping, freezing, callbacks and records."""
 
 import csv
-import os
 import shutil
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import h5py
@@ -56,10 +57,20 @@ def caffe_project(solver="", name="solver.prototxt"):
     )
 
 
-def signal_at(solver, iteration, number):
-    solver.add_callback(
-        on_start=lambda: solver.iteration == iteration and os.kill(os.getpid(), number)
+SIGNALLED = """
+import os, darkroast
+solver = darkroast.Solver({definition!r}, data={data!r}, out="parts", seed=3)
+solver.add_callback(on_start=lambda: solver.iteration == 2 and os.kill(os.getpid(), {number}))
+print(len(solver.solve()))
+"""
+
+
+def updates_when_signalled(number, definition, data=None):
+    """In a process of its own, so that the signal cannot take down the test runner."""
+    script = SIGNALLED.format(
+        definition=str(definition), data=data and str(data), number=int(number)
     )
+    return int(subprocess.check_output([sys.executable, "-c", script], timeout=200))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -79,17 +90,14 @@ def signal_at(solver, iteration, number):
 def test_a_stopped_run_resumes_to_the_same_bytes(project, number):
     definition, data, result = project()
     darkroast.Solver(definition, data=data, out="whole", seed=3).solve()
-    stopped = darkroast.Solver(definition, data=data, out="parts", seed=3)
-    signal_at(stopped, 2, number)
-    assert len(stopped.solve()) == 3
+    assert updates_when_signalled(number, definition, data) == 3
     run("train", definition, "--resume", "--out", "parts", *["--data", data] * bool(data))
     assert Path("parts", result).read_bytes() == Path("whole", result).read_bytes()
 
 
 def test_sighup_saves_and_goes_on():
-    solver = darkroast.Solver(caffe_project())
-    signal_at(solver, 2, signal.SIGHUP)
-    assert len(solver.solve()) == 8 and Path("solver_iter_3.solverstate").exists()
+    assert updates_when_signalled(signal.SIGHUP, caffe_project()) == 8
+    assert Path("parts/solver_iter_3.solverstate").exists()
 
 
 def test_without_its_resume_file_a_checkpoint_resumes_as_in_darknet():
