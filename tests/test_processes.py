@@ -119,6 +119,28 @@ def test_one_restart_is_enough_after_a_worker_dies():
     assert Path("s_iter_3.caffemodel").exists()
 
 
+LISTS_ITS_THREADS = """
+import atexit, pathlib
+names = lambda: [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+count = lambda: print("gloo threads:", any("gloo" in name for name in names()), flush=True)
+atexit.register(count)
+import darkroast
+
+solver = darkroast.Solver("net.cfg", data="obj.data")
+solver.solve()
+import torch.distributed.nn
+count()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_no_exchange_thread_outlives_python():
+    darknet_run(4)
+    launch = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2
+    log = python(*launch, write("job.py", LISTS_ITS_THREADS))
+    assert log.stdout.count("True") == log.stdout.count("False") == 2
+
+
 def test_killed_training_resumes():
     assert (
         "equal those of an undisturbed run"

@@ -1,5 +1,7 @@
 """The processes that `torchrun` started, and the averaging of their gradients."""
 
+import atexit
+import importlib
 import os
 import time
 import uuid
@@ -85,6 +87,8 @@ def _exchange() -> Iterator[None]:
 
 
 def _join(device: torch.device) -> None:
+    # Imported later, its default arguments would keep the group alive after `_leave`.
+    importlib.import_module("torch.distributed.nn")
     if device.type == "cuda":
         torch.cuda.set_device(device)
     store, rank, world = next(dist.rendezvous("env://"))  # type: ignore[attr-defined]
@@ -92,6 +96,13 @@ def _join(device: torch.device) -> None:
     fresh = dist.PrefixStore(_name_attempt(store, rank, world), store)  # type: ignore[attr-defined]
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=fresh, rank=rank, world_size=world)
+    atexit.register(_leave)
+
+
+def _leave() -> None:
+    """Gloo's threads free tensors late, and abort the process if Python is shutting down."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def _name_attempt(store: Any, rank: int, world: int) -> str:
