@@ -17,12 +17,15 @@ from PIL import Image
 
 import darkroast
 from darkroast.cli import main
+from darkroast.engines.native import obstacle
 
 REFERENCE = Path(__file__).parent / "reference"
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_native = pytest.mark.skipif(bool(obstacle()), reason=f"the native engine: {obstacle()}")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 ENGINES = [
     *(pytest.param({"engine": name}, id=name) for name in ("onnxruntime", "torch", "openvino")),
+    pytest.param({"engine": "native"}, id="native", marks=needs_native),
     pytest.param({"device": "cuda"}, id="cuda", marks=needs_gpu),
 ]
 

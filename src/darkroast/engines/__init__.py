@@ -16,3 +16,4 @@ class EngineOptions:
     threads: int | None = None
     optimize: str = "speed"  # or "startup", or "none"
     calibration: Callable[[Graph], Iterable[Mapping[str, Array]]] | None = None  # inputs, for INT8
+    takes_turns: bool = False  # with another engine, so idle threads must not spin

@@ -1,6 +1,6 @@
-"""Optimised models kept on disk, so that a later process skips the passes and the import of `onnx`.
+"""Optimised models and compiled kernels kept on disk, so that a later process need not make them.
 
-An entry is a folder, named by a hash of the graph, the weights, the options, the versions and the
+An entry is a folder, named by a hash of all that it was made from, the versions and the
 CPU. It gets its name only when it is complete, and one that fails its check is made again.
 """
 
@@ -13,6 +13,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ import numpy as np
 from darkroast.graph.core import Graph
 from darkroast.version import __version__
 
-LIMIT_BYTES, LIMIT_ENTRIES = 2**31, 256
+LIMIT_BYTES, LIMIT_ENTRIES = 2**31, 1024
 _SEAL = "seal"
 _ABANDONED_SECONDS = 3600
 
@@ -42,21 +43,25 @@ def key_of(graph: Graph, *more: object) -> str:
     """Of a graph whose parameters are bound."""
     nodes = [(node.op, node.inputs, node.outputs, node.attrs) for node in graph.nodes]
     inputs = [(name, graph.shape(value)) for name, value in graph.inputs.items()]
-    checksum = hashlib.sha256(repr((nodes, inputs, graph.outputs, more, _environment())).encode())
+    checksum = hashlib.sha256(key_for(nodes, inputs, graph.outputs, more).encode())
     for name, array in graph.constants.items():
         checksum.update(repr((name, array.shape, array.dtype)).encode())
         checksum.update(np.ascontiguousarray(array).data)
     return checksum.hexdigest()[:32]
 
 
+def key_for(*facts: object) -> str:
+    return hashlib.sha256(repr((facts, _environment())).encode()).hexdigest()[:32]
+
+
+@cache
 def _environment() -> list[object]:
     """An optimised model is laid out for one instruction set, by one release's passes."""
     features = platform.machine()
     with suppress(OSError), open("/proc/cpuinfo") as cpus:
         features = next((line for line in cpus if line.startswith(("flags", "Features"))), features)
-    sources = sorted(
-        Path(__file__).parent.with_name("passes").glob("*.py")
-    )  # a checkout changes within a version
+    here = Path(__file__).parent  # a checkout changes within a version
+    sources = sorted([*here.with_name("passes").glob("*.py"), *here.glob("native/*.py")])
     return [__version__, features, [zlib.crc32(path.read_bytes()) for path in sources]]
 
 
@@ -75,6 +80,9 @@ def find(key: str) -> Path | None:
     if (root := folder()) is None or not (entry := root / key).is_dir():
         return None
     with suppress(OSError, ValueError):
+        # An entry may hold machine code, so another user's is never trusted.
+        if hasattr(os, "geteuid") and entry.stat().st_uid != os.geteuid():
+            return None
         if (entry / _SEAL).read_text() == _fingerprint(entry):
             with suppress(OSError):
                 os.utime(entry)
@@ -83,7 +91,7 @@ def find(key: str) -> Path | None:
     return None
 
 
-def store(key: str, write: Callable[[Path], None]) -> None:
+def store(key: str, write: Callable[[Path], object]) -> None:
     """Have `write` fill a new entry. A cache that cannot be written is no error."""
     if (root := folder()) is None:
         return

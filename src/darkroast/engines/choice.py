@@ -3,17 +3,18 @@
 import importlib.util
 from dataclasses import replace
 
-from darkroast.engines import EngineOptions, Runner
+from darkroast.engines import EngineOptions, Runner, native
 from darkroast.errors import Error, one_of, require_torch
 from darkroast.graph.core import TORCH_ONLY, Graph
 from darkroast.graph.weights import Weights
 from darkroast.passes.structure import drop_gradients
 
-ENGINES = ("auto", "onnxruntime", "openvino", "torch")
+ENGINES = ("auto", "native", "onnxruntime", "openvino", "torch")
 OPTIMIZATIONS = ("speed", "startup", "none")
 # OpenVINO loses the state of some loops, and its region and NMS operators follow other rules.
 # A graph that has one of them runs on ONNX Runtime.
 _NOT_FOR_OPENVINO = ("Scan", "MaxRoiPool", "NonMaxSuppression")
+_FLOPS_FOR_NATIVE = 20_000_000  # a smaller graph would not earn back the time to compile
 
 
 def checked(options: EngineOptions) -> EngineOptions:
@@ -35,6 +36,8 @@ def checked(options: EngineOptions) -> EngineOptions:
         from darkroast.engines.pytorch.devices import find_device
 
         find_device(options.device)
+    if options.engine == "native" and (reason := native.obstacle()):
+        raise Error(f"the native engine cannot run here: {reason}", hint="leave the engine out")
     if options.engine == "openvino":
         from darkroast.engines.openvino import import_openvino
 
@@ -57,6 +60,10 @@ def prepare(graph: Graph, weights: Weights, options: EngineOptions, *, cache: bo
         from darkroast.engines.pytorch.runner import TorchRunner
 
         return TorchRunner(graph, weights, options)
+    if suits_native(graph, options):
+        from darkroast.engines.native.runner import compile_native
+
+        return compile_native(graph, weights, options, cached=cache)
     if _suits_openvino(graph, options):
         from darkroast.engines.openvino import compile_openvino
 
@@ -64,6 +71,13 @@ def prepare(graph: Graph, weights: Weights, options: EngineOptions, *, cache: bo
     from darkroast.engines.onnxruntime import compile_onnxruntime
 
     return compile_onnxruntime(graph, weights, options, cached=cache)
+
+
+def suits_native(graph: Graph, options: EngineOptions) -> bool:
+    if options.engine != "auto" or options.calibration or options.optimize == "none":
+        return options.engine == "native"
+    work = sum(graph.flops(node) for node in graph.nodes if node.op == "Conv")
+    return work >= _FLOPS_FOR_NATIVE and native.obstacle() is None
 
 
 def _suits_openvino(graph: Graph, options: EngineOptions) -> bool:

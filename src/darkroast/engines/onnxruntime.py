@@ -32,11 +32,13 @@ def import_onnxruntime() -> ModuleType:
     return module
 
 
-def session_options(threads: int | None) -> Any:
-    options = import_onnxruntime().SessionOptions()
-    options.intra_op_num_threads = threads or default_threads()
-    options.log_severity_level = 4
-    return options
+def session_options(options: EngineOptions) -> Any:
+    settings = import_onnxruntime().SessionOptions()
+    settings.intra_op_num_threads = options.threads or default_threads()
+    settings.log_severity_level = 4
+    if options.takes_turns:
+        settings.add_session_config_entry("session.force_spinning_stop", "1")
+    return settings
 
 
 def open_session(model: bytes | str, options: Any) -> Any:
@@ -62,7 +64,7 @@ def compile_onnxruntime(
         return _compile(graph, options)
     key = cache.key_of(graph, options.optimize, import_onnxruntime().__version__)
     if entry := cache.find(key):
-        settings = session_options(options.threads)
+        settings = session_options(options)
         settings.graph_optimization_level = (
             import_onnxruntime().GraphOptimizationLevel.ORT_DISABLE_ALL
         )
@@ -85,7 +87,7 @@ def compile_onnxruntime(
 def _compile(graph: Graph, options: EngineOptions, keep_in: Path | None = None) -> Runner:
     from darkroast.graph.serialise import to_onnx
 
-    graph, settings = optimise(graph, options), session_options(options.threads)
+    graph, settings = optimise(graph, options), session_options(options)
     # Large arrays go to the runtime directly: protobuf would copy them twice, and stops at 2 GB.
     large = {
         k: v for k, v in graph.constants.items() if v.nbytes > _INLINE_BYTES and v.dtype.kind == "f"
@@ -110,9 +112,7 @@ def _quantised(graph: Graph, options: EngineOptions) -> Runner:
     assert options.calibration
     graph = optimise(graph, replace(options, optimize="startup"))
     model = quantise(to_onnx(graph), options.calibration(graph))
-    return SessionRunner(
-        open_session(model.SerializeToString(), session_options(options.threads)), graph
-    )
+    return SessionRunner(open_session(model.SerializeToString(), session_options(options)), graph)
 
 
 class SessionRunner:

@@ -293,9 +293,7 @@ def _prove(
         inputs = {**source.states_for(graph), **feeds}
         values = source.run(graph, graph.outputs.values(), inputs, plain=True)
         try:
-            session = open_session(
-                proto.SerializeToString(), session_options(model.options.threads)
-            )
+            session = open_session(proto.SerializeToString(), session_options(model.options))
             results = session.run(
                 None,
                 {entry.name: inputs[graph.inputs[entry.name]] for entry in session.get_inputs()},

@@ -10,10 +10,15 @@ from darkroast.passes.structure import producers, readers, rewrite
 
 
 def fuse_mish(graph: Graph) -> Graph:
-    """One node, for PyTorch, which then keeps one tensor for the backward pass in place of
-    three.
-    """
+    """One node, for our kernels, and for PyTorch, which then keeps one tensor and not three."""
     return _replace_mish(graph, lambda x: emit.unary("Mish", x))
+
+
+def spell_out_mish(graph: Graph) -> Graph:
+    """Undo `fuse_mish`."""
+    return rewrite(
+        graph, lambda net, node: emit.mish(net.value(node.inputs[0])) if node.op == "Mish" else None
+    )
 
 
 def cheapen_mish(graph: Graph) -> Graph:

@@ -1,7 +1,8 @@
 """Passes that do ahead of time what depends only on the weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -39,8 +40,32 @@ def fold_constants(graph: Graph) -> Graph:
     return prune(replace(graph, nodes=remaining))
 
 
+class Affine(NamedTuple):
+    """`value` is a product, without its bias, times `scale` plus `shift`. `nodes` did that."""
+
+    scale: Array
+    shift: Array
+    value: str
+    nodes: list[Node]
+
+
+def affine_after(graph: Graph, uses: Mapping[str, list[Node | None]], product: Node) -> Affine:
+    """A product's bias, with the batch norm and any other scale and shift by channel after it."""
+    value, nodes = product.outputs[0], []
+    channels = graph.shape(value)[1]
+    scale = np.ones(channels)
+    shift = graph.constants[product.inputs[2]] if len(product.inputs) > 2 else np.zeros(channels)
+    while len(uses[value]) == 1 and (reader := uses[value][0]):
+        if (affine := channel_affine(graph, reader, value)) is None:
+            break
+        scale, shift = scale * affine[0], shift * affine[0] + affine[1]
+        nodes.append(reader)
+        value = reader.outputs[0]
+    return Affine(scale, shift, value, nodes)
+
+
 def fold_affine(graph: Graph) -> Graph:
-    """Fold batch norm, and any other scale and shift by channel, into the product before it."""
+    """Fold each scale and shift by channel into the product before it."""
     net = Builder(graph)
     uses, constants = readers(graph), graph.constants
     absorbed: set[int] = set()
@@ -49,17 +74,9 @@ def fold_affine(graph: Graph) -> Graph:
         if id(node) in absorbed:
             continue
         if node.op in ("Conv", "Gemm") and all(x in constants for x in node.inputs[1:]):
-            value = node.outputs[0]
-            channels = graph.shape(value)[1]
-            scale = np.ones(channels)
-            shift = constants[node.inputs[2]] if len(node.inputs) > 2 else np.zeros(channels)
-            while len(uses[value]) == 1 and (reader := uses[value][0]):
-                if (affine := channel_affine(graph, reader, value)) is None:
-                    break
-                scale, shift = scale * affine[0], shift * affine[0] + affine[1]
-                absorbed.add(id(reader))
-                value = reader.outputs[0]
-            if value != node.outputs[0]:
+            scale, shift, value, followers = affine_after(graph, uses, node)
+            if followers:
+                absorbed.update(map(id, followers))
                 net.layer_index = node.layer
                 weights = constants[node.inputs[1]]
                 if node.op == "Conv" or node.attrs["transB"]:

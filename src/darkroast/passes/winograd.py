@@ -16,7 +16,7 @@ from darkroast.graph.dims import all_fixed
 from darkroast.passes.structure import rewrite
 
 # Interpolation points, besides infinity. These keep one layer's relative error near 4e-6.
-_POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 2), 4: (0, 1, -1, 0.5, -2)}
+_POINTS: dict[int, tuple[float, ...]] = {2: (0, 1, -1), 3: (0, 1, -1, 2), 4: (0, 1, -1, 0.5, -2)}
 
 # Costs in multiply-adds, measured on an AVX2 core: of moving one value through the transforms
 # (in cache, or all at once), of reading one weight from memory, and of each node.
@@ -26,11 +26,12 @@ _MOST_WEIGHTS = 2**26
 
 
 @cache
-def transforms(m: int) -> tuple[Array, Array, Array]:
+def transforms(points: tuple[float, ...]) -> tuple[Array, Array, Array]:
     """Toom-Cook's matrices for the input (n x n), the kernel (n x 3) and the output (m x n)."""
+    m = len(points) - 1
 
     def evaluation(terms: int) -> Array:
-        return np.vstack([np.vander(_POINTS[m], terms, increasing=True), np.eye(terms)[-1:]])
+        return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1:]])
 
     return np.linalg.inv(evaluation(m + 2)).T, evaluation(3), evaluation(m).T
 
@@ -82,7 +83,7 @@ def _convolve(net: Builder, node: Node, m: int, batched: bool) -> Value:
     bias = rest[0] if rest else None
     batch, outputs, height, width = net.graph.shape(node.outputs[0])
     n, rows, columns = m + 2, -(-height // m), -(-width // m)
-    tiles, (into, _, back) = batch * rows * columns, transforms(m)
+    tiles, (into, _, back) = batch * rows * columns, transforms(_POINTS[m])
 
     (top, left), (_, inputs, *sizes) = node.attrs["pads"][:2], all_fixed(x.shape)
     tall, wide = rows * m + 2, columns * m + 2
@@ -139,7 +140,7 @@ def _convolve(net: Builder, node: Node, m: int, batched: bool) -> Value:
 def _transformed_kernels(weights: Value, m: int) -> Value:
     """An (inputs, outputs) matrix for each point: a constant, if the weights are."""
     net, (outputs, inputs, _, _) = weights.net, all_fixed(weights.shape)
-    both_axes = np.kron(transforms(m)[1], transforms(m)[1]).astype(np.float32)
+    both_axes = np.kron(transforms(_POINTS[m])[1], transforms(_POINTS[m])[1]).astype(np.float32)
     if (known := net.graph.constants.get(weights.name)) is not None:
         taps = np.ascontiguousarray(known.reshape(outputs, inputs, 9).T).reshape(9, -1)
         return net.constant((both_axes @ taps).reshape(-1, inputs, outputs))

@@ -1,0 +1,26 @@
+"""Our own CPU engine: kernels written in Python, which LLVM compiles on the user's machine.
+
+Maps are kept channels-last in one block of memory. A convolution does the activations and sums
+after it while its results are still in registers. What has no kernel runs on ONNX Runtime.
+"""
+
+import platform
+import sys
+from functools import cache
+
+
+@cache
+def obstacle() -> str | None:
+    """Why the engine cannot run here, if it cannot."""
+    if sys.platform != "linux" or platform.machine() != "x86_64":
+        return "it runs only on Linux, on x86-64"
+    try:
+        import llvmlite.binding as llvm
+
+        llvm.check_jit_execution()
+    except (ImportError, OSError) as error:
+        return f"llvmlite does not work: {error}"
+    if llvm.llvm_version_info < (20,):
+        return "it needs llvmlite 0.45 or later"
+    features = llvm.get_host_cpu_features()
+    return None if features["avx2"] and features["fma"] else "it needs a CPU with AVX2"

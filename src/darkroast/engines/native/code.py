@@ -1,0 +1,324 @@
+"""A small language for kernels: Python's operators on these objects emit LLVM instructions.
+
+A kernel's Python runs once, to write the code. So `for i in code.range(n)` emits a loop, while a
+plain `for` unrolls one, and a plain `if` chooses what to emit.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Generic, Self, TypeAlias, TypeVar
+
+from llvmlite import ir
+
+_INT, _INT32, _FLOAT, _POINTER = ir.IntType(64), ir.IntType(32), ir.FloatType(), ir.PointerType()
+_MAY_FUSE = ("contract",)  # a * b + c becomes one instruction
+
+Integer: TypeAlias = "Int | int"
+Number: TypeAlias = "Vector | float"
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    code: Code
+    value: Any
+
+    def _like(self, other: Any) -> Any:
+        return other.value if isinstance(other, Term) else self.value.type(other)
+
+    def _apply(self, instruction: str, a: Any, b: Any, **options: Any) -> Self:
+        emit = getattr(self.code.builder, instruction)
+        return type(self)(self.code, emit(self._like(a), self._like(b), **options))
+
+    def _compare(self, instruction: str, relation: str, other: Any) -> Truth:
+        emit = getattr(self.code.builder, instruction)
+        return Truth(self.code, emit(relation, self.value, self._like(other)))
+
+    def where(self, condition: Truth, otherwise: Any) -> Self:
+        chosen = self.code.builder.select(condition.value, self.value, self._like(otherwise))
+        return type(self)(self.code, chosen)
+
+
+class Truth(Term):
+    def __and__(self, other: Truth) -> Truth:
+        return self._apply("and_", self, other)
+
+    def __bool__(self) -> bool:
+        raise TypeError("this is known only when the kernel runs: use code.when")
+
+
+class Int(Term):
+    def __add__(self, other: Integer) -> Int:
+        return self._apply("add", self, other)
+
+    def __sub__(self, other: Integer) -> Int:
+        return self._apply("sub", self, other)
+
+    def __mul__(self, other: Integer) -> Int:
+        return self._apply("mul", self, other)
+
+    def __floordiv__(self, other: Integer) -> Int:
+        """Of numbers that are not negative, as is the remainder."""
+        return self._apply("udiv", self, other)
+
+    def __mod__(self, other: Integer) -> Int:
+        return self._apply("urem", self, other)
+
+    def __lt__(self, other: Integer) -> Truth:
+        return self._compare("icmp_signed", "<", other)
+
+    def __gt__(self, other: Integer) -> Truth:
+        return self._compare("icmp_signed", ">", other)
+
+    def indexes(self, size: Integer) -> Truth:
+        """Whether 0 <= self < size."""
+        return self._compare("icmp_unsigned", "<", size)
+
+    def at_most(self, limit: Integer) -> Int:
+        return self.where(self < limit, limit)
+
+    def at_least(self, limit: Integer) -> Int:
+        return self.where(self > limit, limit)
+
+    def to_vector(self) -> Vector:
+        return Vector(self.code, self.code.spread(self.code.builder.sitofp(self.value, _FLOAT)))
+
+
+class Vector(Term):
+    """A register of `code.lanes` floats, or several such that `Code.join` put together."""
+
+    def _like(self, other: Any) -> Any:
+        kind = self.value.type
+        return other.value if isinstance(other, Vector) else kind([float(other)] * kind.count)
+
+    def like(self, other: Number) -> Vector:
+        return Vector(self.code, self._like(other))
+
+    def parts(self) -> list[Vector]:
+        lanes = self.code.lanes
+        return [
+            self._shuffled(self, range(start, start + lanes))
+            for start in range(0, self.value.type.count, lanes)
+        ]
+
+    def _shuffled(self, other: Vector, picks: Sequence[int]) -> Vector:
+        mask = ir.VectorType(_INT32, len(picks))(list(picks))
+        return Vector(self.code, self.code.builder.shuffle_vector(self.value, other.value, mask))
+
+    def followed_by(self, other: Vector) -> Vector:
+        return self._shuffled(other, range(2 * self.value.type.count))
+
+    def __add__(self, other: Number) -> Vector:
+        return self._apply("fadd", self, other, flags=_MAY_FUSE)
+
+    def __sub__(self, other: Number) -> Vector:
+        return self._apply("fsub", self, other, flags=_MAY_FUSE)
+
+    def __mul__(self, other: Number) -> Vector:
+        return self._apply("fmul", self, other, flags=_MAY_FUSE)
+
+    def __truediv__(self, other: Number) -> Vector:
+        return self._apply("fdiv", self, other)
+
+    def __lt__(self, other: Number) -> Truth:
+        return self._compare("fcmp_ordered", "<", other)
+
+    def __gt__(self, other: Number) -> Truth:
+        return self._compare("fcmp_ordered", ">", other)
+
+    def at_most(self, limit: Number) -> Vector:
+        """A NaN stays one, here and in `at_least`."""
+        return self.like(limit).where(self > limit, self)
+
+    def at_least(self, limit: Number) -> Vector:
+        return self.like(limit).where(self < limit, self)
+
+    def sqrt(self) -> Vector:
+        name = f"llvm.sqrt.v{self.value.type.count}f32"
+        return Vector(self.code, self.code.intrinsic(name, self.value.type, self.value))
+
+    def doubled(self, times: Vector) -> Vector:
+        """Add the integers in the lowest bits of `times` to the exponents."""
+        builder, integers = self.code.builder, ir.VectorType(_INT32, self.value.type.count)
+        shifted = builder.shl(
+            builder.bitcast(times.value, integers), integers([23] * integers.count)
+        )
+        bits = builder.add(builder.bitcast(self.value, integers), shifted)
+        return Vector(self.code, builder.bitcast(bits, self.value.type))
+
+
+class Pointer(Term):
+    """An address, which counts in floats. Indexing it reads and writes 64-bit integers."""
+
+    def __add__(self, floats: Integer) -> Pointer:
+        return Pointer(self.code, self._moved(floats, _FLOAT))
+
+    def _moved(self, count: Integer, unit: Any) -> Any:
+        return self.code.builder.gep(self.value, [self.code.int(count).value], source_etype=unit)
+
+    def __getitem__(self, index: Integer) -> Int:
+        return Int(self.code, self.code.builder.load(self._moved(index, _INT), typ=_INT))
+
+    def __setitem__(self, index: Integer, number: Int) -> None:
+        self.code.builder.store(number.value, self._moved(index, _INT))
+
+    def pointer(self, index: Integer) -> Pointer:
+        return Pointer(self.code, self.code.builder.load(self._moved(index, _INT), typ=_POINTER))
+
+    def load(self) -> Vector:
+        return Vector(self.code, self.code.builder.load(self.value, align=4, typ=self.code.floats))
+
+    def load_one(self) -> Vector:
+        """One float, in every lane."""
+        return Vector(self.code, self.code.spread(self.code.builder.load(self.value, typ=_FLOAT)))
+
+    def gather(self, offsets: list[Int]) -> Vector:
+        builder, vector = self.code.builder, self.code.floats(None)
+        for lane, offset in enumerate(offsets):
+            number = builder.load((self + offset).value, typ=_FLOAT)
+            vector = builder.insert_element(vector, number, _INT32(lane))
+        return Vector(self.code, vector)
+
+    def store(self, vector: Vector) -> None:
+        self.code.builder.store(vector.value, self.value, align=4)
+
+    def store_first(self, vector: Vector, count: Int) -> None:
+        for lane in self.code.range(count):
+            number = self.code.builder.extract_element(vector.value, lane.value)
+            self.code.builder.store(number, (self + lane).value)
+
+    def prefetch(self) -> None:
+        """Ask for a line of memory ahead of its use. Any address will do."""
+        reading, into_level_2, data = map(_INT32, (0, 2, 1))
+        self.code.intrinsic("llvm.prefetch.p0", None, self.value, reading, into_level_2, data)
+
+    def count_up(self, amount: Integer = 1) -> Int:
+        """Add to an integer that threads share, and give what it was."""
+        amount = self.code.int(amount)
+        return Int(
+            self.code, self.code.builder.atomic_rmw("add", self.value, amount.value, "acq_rel")
+        )
+
+    def shared(self) -> Int:
+        return Int(self.code, self.code.builder.load_atomic(self.value, "acquire", 8, typ=_INT))
+
+    def call(self, *arguments: Term) -> None:
+        values = [argument.value for argument in arguments]
+        kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+        builder = self.code.builder
+        builder.call(
+            builder.inttoptr(builder.ptrtoint(self.value, _INT), kind.as_pointer()), values
+        )
+
+
+Held = TypeVar("Held", bound=Term)
+
+
+class Variable(Generic[Held]):
+    """What a loop carries from one round to the next."""
+
+    def __init__(self, initial: Held) -> None:
+        self._initial, self._builder = initial, initial.code.builder
+        self._slot = initial.code.reserve(initial.value.type)
+        self.value = initial
+
+    @property
+    def value(self) -> Held:
+        return type(self._initial)(self._initial.code, self._builder.load(self._slot))
+
+    @value.setter
+    def value(self, new: Held) -> None:
+        self._builder.store(new.value, self._slot)
+
+
+class Code:
+    """One function being written: `void name(void *arguments, int64 task, float *scratch)`."""
+
+    def __init__(self, name: str, lanes: int) -> None:
+        self.module, self.lanes = ir.Module(name), lanes
+        self.floats = ir.VectorType(_FLOAT, lanes)
+        kind = ir.FunctionType(ir.VoidType(), [_POINTER, _INT, _POINTER])
+        function = ir.Function(self.module, kind, name)
+        function.attributes.add("nounwind")
+        self._entry, self.builder = (ir.IRBuilder(function.append_basic_block()) for _ in range(2))
+        self._body = self.builder.block
+        self.arguments, self.scratch = (Pointer(self, function.args[i]) for i in (0, 2))
+        self.task = Int(self, function.args[1])
+
+    def finish(self) -> str:
+        self._entry.branch(self._body)
+        self.builder.ret_void()
+        return str(self.module)
+
+    def reserve(self, kind: Any) -> Any:
+        return self._entry.alloca(kind)
+
+    def int(self, number: Integer) -> Int:
+        return number if isinstance(number, Int) else Int(self, _INT(number))
+
+    def vector(self, number: float) -> Vector:
+        return Vector(self, self.floats([float(number)] * self.lanes))
+
+    def join(self, vectors: Sequence[Vector]) -> Vector:
+        """Of a number that is a power of two. Work on the result is interleaved in the code."""
+        half = len(vectors) // 2
+        return (
+            self.join(vectors[:half]).followed_by(self.join(vectors[half:])) if half else vectors[0]
+        )
+
+    def lane_numbers(self) -> Vector:
+        return Vector(self, self.floats([float(lane) for lane in range(self.lanes)]))
+
+    def spread(self, number: Any) -> Any:
+        first = self.builder.insert_element(self.floats(None), number, _INT32(0))
+        return self.builder.shuffle_vector(first, first, ir.VectorType(_INT32, self.lanes)(None))
+
+    def variable(self, initial: Held) -> Variable[Held]:
+        return Variable(initial)
+
+    def intrinsic(self, name: str, result: Any, *values: Any) -> Any:
+        kind = ir.FunctionType(result or ir.VoidType(), [value.type for value in values])
+        function = self.module.globals.get(name) or ir.Function(self.module, kind, name)
+        return self.builder.call(function, values)
+
+    def when(self, condition: Truth) -> AbstractContextManager[object]:
+        block: AbstractContextManager[object] = self.builder.if_then(condition.value)
+        return block
+
+    def either(self, condition: Truth) -> Iterator[bool]:
+        """The loop's body is emitted twice: for a condition that holds, and for one that fails."""
+        with self.builder.if_else(condition.value) as branches:
+            for holds, branch in zip((True, False), branches):
+                with branch:
+                    yield holds
+
+    def repeat_while(self, condition: Any) -> Iterator[None]:
+        """`condition` is called to emit the test."""
+        test, body, end = (self.builder.append_basic_block() for _ in range(3))
+        self.builder.branch(test)
+        self.builder.position_at_end(test)
+        self.builder.cbranch(condition().value, body, end)
+        self.builder.position_at_end(body)
+        yield
+        self.builder.branch(test)
+        self.builder.position_at_end(end)
+
+    def range(self, stop: Integer, *, start: Integer = 0, step: Integer = 1) -> Iterator[Int]:
+        index = self.variable(self.int(start))
+        for _ in self.repeat_while(lambda: index.value < stop):
+            yield (current := index.value)
+            index.value = current + step
+
+    def pause(self) -> None:
+        self.intrinsic("llvm.x86.sse2.pause", None)
+
+    def flushing_denormals(self) -> Iterator[None]:
+        """Some trained weights are that small, and Intel's cores take a hundred times as long."""
+        saved, changed = self.reserve(_INT32), self.reserve(_INT32)
+        self.intrinsic("llvm.x86.sse.stmxcsr", None, saved)
+        self.builder.store(self.builder.or_(self.builder.load(saved), _INT32(0x8040)), changed)
+        self.intrinsic("llvm.x86.sse.ldmxcsr", None, changed)
+        yield
+        self.intrinsic("llvm.x86.sse.ldmxcsr", None, saved)

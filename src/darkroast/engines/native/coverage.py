@@ -1,0 +1,76 @@
+"""Which nodes the kernels cover, and the stages in which they take turns with ONNX Runtime."""
+
+import math
+from collections.abc import Sequence
+
+from darkroast.engines.native.formulas import OPERATIONS
+from darkroast.graph.core import Graph, Node
+from darkroast.passes.structure import readers
+
+PRODUCTS = ("Conv", "Gemm")
+POOLS = ("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")
+VIEWS = ("Slice", "Split", "Reshape")
+ELEMENTWISE = (*OPERATIONS, "Relu", "LeakyRelu", "Clip", "BatchNormalization")
+
+
+def native_stages(graph: Graph) -> list[list[Node]]:
+    """Each stage needs only what came before it, and what ONNX Runtime can make of that."""
+    uses = readers(graph)
+    levels: dict[str, int] = {}  # odd for what a kernel makes
+    stages: dict[int, list[Node]] = {}
+    for node in graph.nodes:
+        level = max((levels.get(name, 0) for name in node.reads()), default=0)
+        # Only a product is worth the change of layout that starts a stage.
+        if (level % 2 or node.op in PRODUCTS) and _has_kernel(graph, node, uses[node.outputs[0]]):
+            level |= 1
+            stages.setdefault(level, []).append(node)
+        else:
+            level += level % 2
+        levels |= dict.fromkeys(node.outputs, level)
+    return [stages[level] for level in sorted(stages)]
+
+
+def _has_kernel(graph: Graph, node: Node, its_readers: Sequence[Node | None]) -> bool:
+    constants, op = graph.constants, node.op
+    maps = [name for name in node.inputs if name and name not in constants]
+    if not maps or not all(_is_map(graph, name) for name in (*maps, *node.outputs)):
+        return False
+    source, target = graph.shape(maps[0]), graph.shape(node.outputs[0])
+    if op == "Concat":
+        return node.attrs["axis"] % len(target) == 1 and len(maps) == len(node.inputs)
+    if op in ELEMENTWISE and op not in ("Clip", "BatchNormalization"):
+        return any(graph.shape(name) == target for name in maps) and all(
+            _broadcasts(graph.shape(name), target, name in constants) for name in node.inputs
+        )
+    if maps != [node.inputs[0]]:
+        return False
+    if op == "Clip":
+        return len(node.inputs) > 1
+    if op == "Resize":
+        return bool(node.attrs["mode"] == "nearest")
+    if op == "Slice":
+        return [constants[name].tolist() for name in node.inputs[3:]] == [[1], [1]]
+    if op == "Split":
+        return bool(node.attrs["axis"] % len(target) == 1)
+    if op == "Reshape":
+        is_flattening = target == (source[0], math.prod(source[1:]))
+        is_for_products = all(r and _is_dense_layer(graph, r) for r in its_readers)
+        return is_flattening and (source[1] == target[1] or is_for_products)
+    return len(node.outputs) == 1 and op in (*PRODUCTS, *POOLS, *ELEMENTWISE)
+
+
+def _is_dense_layer(graph: Graph, node: Node) -> bool:
+    return node.op == "Gemm" and all(name in graph.constants for name in node.inputs[1:] if name)
+
+
+def _is_map(graph: Graph, name: str) -> bool:
+    kind = graph.types[name]
+    is_fixed = all(isinstance(size, int) and size > 0 for size in kind.shape)
+    return kind.dtype == "float32" and len(kind.shape) in (2, 4) and is_fixed
+
+
+def _broadcasts(shape: tuple[int, ...], target: tuple[int, ...], is_constant: bool) -> bool:
+    by_channel = (1, target[1], 1, 1)[: len(target)]
+    if not is_constant:
+        return shape in (target, by_channel)
+    return math.prod(shape) == 1 or (1,) * (len(target) - len(shape)) + shape == by_channel

@@ -1,0 +1,115 @@
+"""Grouping nodes: each group is one kernel, and the elementwise nodes that it can finish with."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from darkroast.engines.native.coverage import ELEMENTWISE, POOLS, PRODUCTS
+from darkroast.engines.native.formulas import Ending, result_name
+from darkroast.engines.native.plan import Plan, View
+from darkroast.graph.core import Array, Graph, Node
+from darkroast.passes.folding import Affine, affine_after, channel_affine
+from darkroast.passes.structure import readers
+
+_MOST_FUSED = 12
+
+
+@dataclass
+class Group:
+    head: Node | None  # without one, `result` is a map that is there already
+    result: str
+    affine: Affine | None = None  # what a product's weights take in
+    tail: list[Node] = field(default_factory=list)
+
+    @property
+    def output(self) -> str:
+        return self.tail[-1].outputs[0] if self.tail else self.result
+
+
+def fuse(graph: Graph) -> list[Group]:
+    """In an order in which they can run."""
+    uses, order = readers(graph), {node.outputs[0]: i for i, node in enumerate(graph.nodes)}
+    taken: set[str] = set()
+    groups = []
+    for node in graph.nodes:
+        if node.outputs[0] in taken:
+            continue
+        group = Group(node, node.outputs[0])
+        if node.op in PRODUCTS:
+            group.affine = affine_after(graph, uses, node)
+            group.result = group.affine.value
+            taken.update(absorbed.outputs[0] for absorbed in group.affine.nodes)
+        elif node.op in ELEMENTWISE:
+            shape = graph.shape(group.result)
+            maps = (name for name in node.inputs if name and name not in graph.constants)
+            group = Group(None, next(x for x in maps if graph.shape(x) == shape), tail=[node])
+        if node.op in (*PRODUCTS, *POOLS, *ELEMENTWISE, "Resize"):
+            group.tail += _followers(graph, group.output, uses, order, taken)
+            taken.update(follower.outputs[0] for follower in group.tail)
+        groups.append(group)
+    return sorted(groups, key=lambda group: order[group.output])
+
+
+def _followers(
+    graph: Graph,
+    value: str,
+    uses: Mapping[str, list[Node | None]],
+    order: Mapping[str, int],
+    taken: set[str],
+) -> list[Node]:
+    """The longest run of elementwise readers of which only the last is read from outside."""
+    shape, run, best = graph.shape(value), list[Node](), 0
+    waiting: dict[str, Node] = {}
+    while len(run) < _MOST_FUSED and None not in uses[value]:
+        waiting |= {reader.outputs[0]: reader for reader in uses[value] if reader}
+        value = min(waiting, key=order.__getitem__)
+        node = waiting.pop(value)
+        if node.op not in ELEMENTWISE or value in taken or graph.shape(value) != shape:
+            break
+        run.append(node)
+        best = best if waiting else len(run)
+    return run[:best]
+
+
+def ending_of(plan: Plan, graph: Graph, group: Group, views: Mapping[str, View]) -> Ending:
+    ending, names = Ending(views[group.output]), {group.result: result_name(0)}
+
+    def operand(source: str | Array | float) -> str | float:
+        if isinstance(source, str):
+            if source in graph.constants:
+                return operand(graph.constants[source])
+            if source not in names:
+                names[source], view = f"map{len(ending.operands)}", views[source]
+                ending.operands[names[source]] = view if view.pixels > 1 else view.everywhere()
+            return names[source]
+        if isinstance(source, float):
+            return source
+        name = f"channels{len(ending.by_channel)}"
+        ending.by_channel[name] = plan.by_channel(source, ending.target.channels)
+        return name
+
+    for node in group.tail:
+        for operation, *sources in _operations(graph, node):
+            ending.formula += ((operation, tuple(map(operand, sources))),)
+            names[node.outputs[0]] = result_name(len(ending.formula))
+    return ending
+
+
+def _operations(graph: Graph, node: Node) -> Iterator[Sequence]:  # type: ignore[type-arg]
+    """A node in the formulas' terms. Its own output stands for the operation before."""
+    x, so_far = node.inputs[0], node.outputs[0]
+    if node.op == "BatchNormalization":
+        affine = channel_affine(graph, node, x)
+        assert affine
+        yield "Mul", x, affine[0]
+        yield "Add", so_far, affine[1]
+    elif node.op == "Clip":
+        for operation, bound in zip(("Max", "Min"), node.inputs[1:]):
+            if bound:
+                yield operation, x, bound
+                x = so_far
+    elif node.op == "LeakyRelu":
+        yield "Leaky" if 0 < node.attrs["alpha"] < 1 else "PRelu", x, float(node.attrs["alpha"])
+    elif node.op == "Relu":
+        yield "Max", x, 0.0
+    else:
+        yield node.op, *node.inputs

@@ -1,0 +1,112 @@
+"""Turning steps into machine code, which is kept in memory and on disk."""
+
+import ctypes
+import hashlib
+import threading
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from darkroast.engines import cache as disk
+from darkroast.engines.native.code import Code, Int, Integer, Pointer
+from darkroast.engines.native.plan import Step, View
+
+Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
+VIEW_FIELDS = ("pitch", "channels", "height", "width")
+_OBJECT = "kernel.o"
+
+
+@dataclass(frozen=True)
+class Map:
+    """A `View`, as a kernel sees it."""
+
+    start: Pointer
+    pitch: Int
+    channels: Int
+    height: Int
+    width: Int
+
+    def at(self, pixel: Integer, channel: Integer = 0) -> Pointer:
+        return self.start + self.pitch * pixel + channel
+
+
+class Compiler:
+    def __init__(self) -> None:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        features = llvm.get_host_cpu_features()
+        self.lanes = 16 if features["avx512f"] else 8
+        self._cpu = {"cpu": llvm.get_host_cpu_name(), "features": features.flatten()}
+        self._machine = self._new_machine()
+        # An engine takes its machine over, so it gets one of its own.
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), self._new_machine())
+        self._addresses: dict[str, int] = {}
+        self._lock = threading.Lock()
+
+    def _new_machine(self) -> Any:
+        target = llvm.Target.from_triple(llvm.get_process_triple())
+        return target.create_target_machine(**self._cpu, opt=2, jit=True)
+
+    def address(self, step: Step) -> int:
+        kinds = [(name, _kind(argument)) for name, argument in step.arguments.items()]
+        key = repr((step.kernel.__module__, step.kernel.__name__, step.variant, kinds, self.lanes))
+        with self._lock:
+            if key not in self._addresses:
+                name = f"{step.kernel.__name__}_{hashlib.sha256(key.encode()).hexdigest()[:16]}"
+                loaded = llvm.ObjectFileRef.from_data(self._kept_or_compiled(name, step))
+                self._engine.add_object_file(loaded)
+                self._engine.finalize_object()
+                self._addresses[key] = self._engine.get_function_address(name)
+            return self._addresses[key]
+
+    def _kept_or_compiled(self, name: str, step: Step) -> bytes:
+        key = disk.key_for(name, self._cpu, llvm.llvm_version_info)
+        if entry := disk.find(key):
+            with suppress(OSError):  # another process may have just evicted it
+                return (entry / _OBJECT).read_bytes()
+        compiled = self._compile(name, step)
+        disk.store(key, lambda folder: (folder / _OBJECT).write_bytes(compiled))
+        return compiled
+
+    def _compile(self, name: str, step: Step) -> bytes:
+        code = Code(name, self.lanes)
+        step.kernel(code, _read_arguments(code, step), **step.variant)
+        module = llvm.parse_assembly(code.finish(), llvm.create_context())
+        module.triple, module.data_layout = self._machine.triple, str(self._machine.target_data)
+        module.verify()
+        tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+        # The kernels are unrolled and vectorised as they should be.
+        tuning.loop_unrolling = tuning.loop_vectorization = tuning.loop_interleaving = False
+        tuning.slp_vectorization = False
+        passes = llvm.create_pass_builder(self._machine, tuning)
+        passes.getModulePassManager().run(module, passes)
+        return bytes(self._machine.emit_object(module))
+
+
+@cache
+def compiler() -> Compiler:
+    return Compiler()
+
+
+def _kind(argument: object) -> str:
+    return (
+        "int" if isinstance(argument, int) else "map" if isinstance(argument, View) else "pointer"
+    )
+
+
+def _read_arguments(code: Code, step: Step) -> SimpleNamespace:
+    """They are 64-bit words, in order. A view takes one for its address and one for each field."""
+    read: dict[str, object] = {}
+    words, position = code.arguments, 0
+    for name, argument in step.arguments.items():
+        read[name] = words[position] if isinstance(argument, int) else words.pointer(position)
+        if isinstance(argument, View):
+            fields = {key: words[position + i] for i, key in enumerate(VIEW_FIELDS, 1)}
+            read[name] = Map(words.pointer(position), **fields)
+            position += len(fields)
+        position += 1
+    return SimpleNamespace(**read)

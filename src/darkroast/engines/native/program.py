@@ -1,0 +1,55 @@
+"""Running a plan on NumPy arrays."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from darkroast.engines.native.memory import Block, in_a_row, overlaid
+from darkroast.engines.native.plan import Plan, Region, View
+from darkroast.engines.native.threads import Schedule
+from darkroast.graph.core import Array, Graph
+
+
+class Program:
+    """Callers in several threads share its weights, and each gets a workspace of its own."""
+
+    def __init__(self, graph: Graph, plan: Plan) -> None:
+        self._plan, self._layout = plan, overlaid(plan)
+        self._shapes = {name: graph.shape(name) for name in (*graph.inputs, *graph.outputs)}
+        self._weights = Block(in_a_row(r for step in plan.packing for r in step.regions()))
+        Schedule(plan.packing, self._weights.address, plan.threads).run()
+        plan.packing.clear()  # it may hold copies of the weights
+        self._idle = [self._new_workspace()]
+
+    def _new_workspace(self) -> tuple[Block, Schedule]:
+        memory, weights = Block(self._layout), self._weights
+
+        def place(region: Region) -> int:
+            return (weights if region.kind == "weights" else memory).address(region)
+
+        return memory, Schedule(self._plan.steps, place, self._plan.threads)
+
+    def __call__(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        try:
+            memory, schedule = self._idle.pop()
+        except IndexError:
+            memory, schedule = self._new_workspace()
+        for name, view in self._plan.inputs.items():
+            target = _channels_first(memory, view)
+            target[:] = feeds[name].reshape(target.shape)
+        for planes in self._plan.planes:
+            (top, left), (*_, height, width) = planes.corner, self._shapes[planes.value]
+            target = memory.floats(planes.region).reshape(planes.shape)
+            target[..., top : top + height, left : left + width] = feeds[planes.value]
+        schedule.run()
+        results = {
+            name: np.array(_channels_first(memory, view), order="C").reshape(self._shapes[name])
+            for name, view in self._plan.outputs.items()
+        }
+        self._idle.append((memory, schedule))
+        return results
+
+
+def _channels_first(memory: Block, view: View) -> Array:
+    pixels = memory.floats(view.region).reshape(view.batch, view.height, view.width, view.pitch)
+    return pixels[..., view.offset : view.offset + view.channels].transpose(0, 3, 1, 2)

@@ -1,0 +1,77 @@
+"""A whole graph on the kernels, with ONNX Runtime before, between and after them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from darkroast.engines import EngineOptions, Runner
+from darkroast.engines.cores import usable_cores
+from darkroast.engines.native.coverage import native_stages
+from darkroast.engines.native.jit import compiler
+from darkroast.engines.native.lowering import lower
+from darkroast.engines.native.plan import Plan
+from darkroast.engines.native.program import Program
+from darkroast.engines.onnxruntime import compile_onnxruntime
+from darkroast.graph.core import Array, Graph
+from darkroast.graph.weights import Weights
+from darkroast.passes.activations import fuse_mish, spell_out_mish
+from darkroast.passes.folding import fold_constants
+from darkroast.passes.normalising import cheapen_lrn
+from darkroast.passes.pools import cascade_pools
+from darkroast.passes.structure import bind, distinct_outputs, drop_identities, readers, select
+
+_FLOPS_PER_THREAD = 20_000_000  # less work does not pay for waking one
+
+
+@dataclass(frozen=True)
+class Stage:
+    graph: Graph
+    is_native: bool
+
+
+def split(graph: Graph, weights: Weights) -> tuple[list[Stage], dict[str, str]]:
+    """The stages, and the value behind each of the graph's outputs."""
+    graph = fold_constants(drop_identities(bind(graph, weights)))
+    graph = distinct_outputs(fuse_mish(cheapen_lrn(cascade_pools(graph))))
+    return list(_stages(graph)), graph.outputs
+
+
+def _stages(graph: Graph) -> Iterator[Stage]:
+    known, uses = dict.fromkeys(graph.inputs.values()), readers(graph)
+
+    def stage(wanted: Sequence[str], *, is_native: bool) -> Iterator[Stage]:
+        if missing := dict.fromkeys(name for name in wanted if name not in known):
+            yield Stage(select(graph, missing, known), is_native)
+            known.update(missing)
+
+    for nodes in native_stages(graph):
+        made = dict.fromkeys(name for node in nodes for name in node.outputs)
+        needed = (name for node in nodes for name in node.reads() if name not in graph.constants)
+        yield from stage([name for name in needed if name not in made], is_native=False)
+        leaving = [x for x in made if any(not r or r.outputs[0] not in made for r in uses[x])]
+        yield from stage(leaving, is_native=True)
+    yield from stage(list(graph.outputs.values()), is_native=False)
+
+
+def compile_native(
+    graph: Graph, weights: Weights, options: EngineOptions, *, cached: bool
+) -> Runner:
+    stages, outputs = split(graph, weights)
+    runners = [_compile(stage, weights, options, cached) for stage in stages]
+
+    def run(feeds: Mapping[str, Array]) -> dict[str, Array]:
+        values = dict(feeds)
+        for runner in runners:
+            values |= runner(values)
+        return {name: values[value] for name, value in outputs.items()}
+
+    return run
+
+
+def _compile(stage: Stage, weights: Weights, options: EngineOptions, cached: bool) -> Runner:
+    work = sum(map(stage.graph.flops, stage.graph.nodes))
+    worthwhile = min(1 + work // _FLOPS_PER_THREAD, options.threads or usable_cores())
+    if not stage.is_native:
+        options = replace(options, threads=worthwhile, takes_turns=True)
+        return compile_onnxruntime(spell_out_mish(stage.graph), weights, options, cached=cached)
+    plan = Plan(compiler().lanes, options.threads or worthwhile, options.optimize)
+    return Program(stage.graph, lower(stage.graph, plan))
