@@ -58,6 +58,22 @@ def test_winograd_keeps_the_gradients(tile, monkeypatch):
     assert_close(fast, trained(), 1e-4)
 
 
+def test_winograd_keeps_the_gradients_of_a_5x5_layer(monkeypatch):
+    layers = "conv filters=20 activation=tanh", "conv filters=50 size=5 activation=linear", "cost"
+    data = [(noise(64, 3, 12, 12), noise(64, 50 * 8 * 8))]
+
+    def trained():
+        solver = darkroast.Solver(
+            cfg(*layers, net="width=12 height=12 channels=3"), data=data, seed=0
+        )
+        solver.step(2)
+        return np.concatenate([array.ravel() for array in solver.history])
+
+    fast = trained()
+    monkeypatch.setattr(winograd, "_tile_size", lambda *_: None)
+    assert 0 < abs(fast - (plain := trained())).max() < 1e-5 * abs(plain).max()
+
+
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_net_wide_enough_for_every_pass(engine):
     wide = "conv filters=128 size=3 pad=1 batch_normalize=1 activation=mish"

@@ -1,7 +1,9 @@
-"""Winograd's F(m x m, 3 x 3): 3x3 convolutions in a third to a quarter of the multiplications.
+"""Winograd's F(m x m, r x r): 3x3 and 5x5 convolutions in a third to a sixth of the
+multiplications.
 
 It is written with row gathers and matrix products on channels-last data, so it needs no native
-code, and autograd can differentiate it. A tile of n = m + 2 pixels a side becomes n x n numbers,
+code, and autograd can differentiate it. A tile of n = m + r - 1 pixels a side becomes n x n
+numbers,
 each of which meets its own transformed weights in one product over the channels.
 """
 
@@ -15,8 +17,14 @@ from darkroast.graph.core import Array, Graph, Node
 from darkroast.graph.dims import all_fixed
 from darkroast.passes.structure import rewrite
 
-# Interpolation points, besides infinity. These keep one layer's relative error near 4e-6.
-_POINTS: dict[int, tuple[float, ...]] = {2: (0, 1, -1), 3: (0, 1, -1, 2), 4: (0, 1, -1, 0.5, -2)}
+# Interpolation points, besides infinity, by n. These keep a layer's relative error under 1e-5.
+_POINTS: dict[int, tuple[float, ...]] = {
+    4: (0, 1, -1),
+    5: (0, 1, -1, 2),
+    6: (0, 1, -1, 0.5, -2),
+    8: (0, 1, -1, 0.5, -0.5, 2, -2),
+}
+_TILES = {3: (2, 3, 4), 5: (4,)}  # by r
 
 # Costs in multiply-adds, measured on an AVX2 core: of moving one value through the transforms
 # (in cache, or all at once), of reading one weight from memory, and of each node.
@@ -26,20 +34,22 @@ _MOST_WEIGHTS = 2**26
 
 
 @cache
-def transforms(points: tuple[float, ...]) -> tuple[Array, Array, Array]:
-    """Toom-Cook's matrices for the input (n x n), the kernel (n x 3) and the output (m x n)."""
-    m = len(points) - 1
+def transforms(points: tuple[float, ...], r: int = 3) -> tuple[Array, Array, Array]:
+    """Toom-Cook's matrices for the input (n x n), the kernel (n x r) and the output (m x n)."""
+    n = len(points) + 1
 
     def evaluation(terms: int) -> Array:
         return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1:]])
 
-    return np.linalg.inv(evaluation(m + 2)).T, evaluation(3), evaluation(m).T
+    return np.linalg.inv(evaluation(n)).T, evaluation(r), evaluation(n - r + 1).T
 
 
 def _tile_size(graph: Graph, node: Node, batched: bool) -> int | None:
     """The m that makes this convolution cheapest, if any clearly beats the direct form."""
-    plain = {"kernel_shape": [3, 3], "strides": [1, 1], "dilations": [1, 1], "group": 1}
-    if node.op != "Conv" or any(node.attrs[key] != value for key, value in plain.items()):
+    if node.op != "Conv" or (r := node.attrs["kernel_shape"][0]) not in _TILES:
+        return None
+    plain = {"kernel_shape": [r, r], "strides": [1, 1], "dilations": [1, 1], "group": 1}
+    if any(node.attrs[key] != value for key, value in plain.items()):
         return None
     is_fixed = all(isinstance(dim, int) for dim in graph.types[node.outputs[0]].shape)
     if not is_fixed or not (batched or node.inputs[1] in graph.constants):
@@ -50,14 +60,14 @@ def _tile_size(graph: Graph, node: Node, batched: bool) -> int | None:
     )
 
     def cost(m: int) -> float:
-        tiles, points = batch * -(-height // m) * -(-width // m), (m + 2) ** 2
+        tiles, points = batch * -(-height // m) * -(-width // m), (m + r - 1) ** 2
         products = inputs * outputs * (tiles + _PER_WEIGHT)
         moves = (_PER_BATCHED_VALUE if batched else _PER_VALUE) * tiles * (inputs + outputs) / 2
         return points * (products + moves + _PER_NODE)
 
-    best = min(_POINTS, key=cost)
-    is_cheaper = cost(best) < _WORTHWHILE * 9 * inputs * outputs * batch * height * width
-    return best if is_cheaper and (best + 2) ** 2 * inputs * outputs <= _MOST_WEIGHTS else None
+    best = min(_TILES[r], key=cost)
+    is_cheaper = cost(best) < _WORTHWHILE * r * r * inputs * outputs * batch * height * width
+    return best if is_cheaper and (best + r - 1) ** 2 * inputs * outputs <= _MOST_WEIGHTS else None
 
 
 def use_winograd(graph: Graph, *, batched: bool = False) -> Graph:
@@ -82,11 +92,12 @@ def _convolve(net: Builder, node: Node, m: int, batched: bool) -> Value:
     x, weights, *rest = map(net.value, node.inputs)
     bias = rest[0] if rest else None
     batch, outputs, height, width = net.graph.shape(node.outputs[0])
-    n, rows, columns = m + 2, -(-height // m), -(-width // m)
-    tiles, (into, _, back) = batch * rows * columns, transforms(_POINTS[m])
+    r = node.attrs["kernel_shape"][0]
+    n, rows, columns = m + r - 1, -(-height // m), -(-width // m)
+    tiles, (into, kernel, back) = batch * rows * columns, transforms(_POINTS[n], r)
 
     (top, left), (_, inputs, *sizes) = node.attrs["pads"][:2], all_fixed(x.shape)
-    tall, wide = rows * m + 2, columns * m + 2
+    tall, wide = rows * m + r - 1, columns * m + r - 1
     x = emit.pad(
         emit.transpose(x, 0, 2, 3, 1),
         [top, left, 0],
@@ -103,7 +114,7 @@ def _convolve(net: Builder, node: Node, m: int, batched: bool) -> Value:
         into, emit.gather(emit.reshape(x, batch * tall, -1), lines(batch, tall, rows), 0), inputs
     )
     picks = np.add.outer(np.arange(n) * batch * rows * wide, lines(batch * rows, wide, columns))
-    kernels = _transformed_kernels(weights, m)
+    kernels = _transformed_kernels(weights, kernel)
     if batched:
         points = emit.matmul(
             net.constant(into), emit.reshape(emit.gather(x, picks.ravel(), 0), n, n, -1)
@@ -137,12 +148,14 @@ def _convolve(net: Builder, node: Node, m: int, batched: bool) -> Value:
     return emit.transpose(emit.reshape(y, batch, height, width, outputs), 0, 3, 1, 2)
 
 
-def _transformed_kernels(weights: Value, m: int) -> Value:
+def _transformed_kernels(weights: Value, transform: Array) -> Value:
     """An (inputs, outputs) matrix for each point: a constant, if the weights are."""
     net, (outputs, inputs, _, _) = weights.net, all_fixed(weights.shape)
-    both_axes = np.kron(transforms(_POINTS[m])[1], transforms(_POINTS[m])[1]).astype(np.float32)
+    both_axes = np.kron(transform, transform).astype(np.float32)
     if (known := net.graph.constants.get(weights.name)) is not None:
-        taps = np.ascontiguousarray(known.reshape(outputs, inputs, 9).T).reshape(9, -1)
+        taps = np.ascontiguousarray(known.reshape(outputs, inputs, -1).T).reshape(
+            -1, inputs * outputs
+        )
         return net.constant((both_axes @ taps).reshape(-1, inputs, outputs))
     return emit.reshape(
         _mix(both_axes, emit.transpose(weights, 2, 3, 1, 0), outputs), -1, inputs, outputs
