@@ -201,10 +201,14 @@ def startup():
             ],
         }
         best = dict.fromkeys(commands, np.inf)
-        for _ in range(arguments.rounds + 1):  # the first fills the cache
+        # As pip leaves an installed package, even if this one is a checkout: with its bytecode.
+        compiled = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(scratch / "bytecode")}
+        for _ in range(3 * arguments.rounds + 1):  # the first fills the cache
             for who, command in commands.items():
                 start = time.perf_counter()
-                subprocess.run(command, cwd=scratch, capture_output=True, check=True)
+                subprocess.run(
+                    command, cwd=scratch, env=os.environ | compiled, capture_output=True, check=True
+                )
                 best[who] = min(best[who], time.perf_counter() - start)
         print(
             f"one picture, whole process, {name}: {best['darkroast']:.2f} s, "

@@ -56,7 +56,7 @@ class Loading:
     """`load`'s options, as flags."""
 
     names: Annotated[str | None, _flag("Class names, one on each line.", metavar="FILE")] = None
-    engine: Annotated[str, _flag("auto, onnxruntime, openvino or torch.")] = "auto"
+    engine: Annotated[str, _flag("auto, native, onnxruntime, openvino or torch.")] = "auto"
     device: Annotated[str, _flag("cpu, cuda or cuda:N.")] = "cpu"
     threads: ThreadsOption = None
     optimize: Annotated[

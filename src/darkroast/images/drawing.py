@@ -57,6 +57,8 @@ def contact_sheet(images: Sequence[Image.Image], columns: int, side: int = 320) 
 
 
 def save_picture(image: Image.Image, path: files.PathLike) -> None:
-    kind = Image.registered_extensions().get(Path(path).suffix.lower(), "PNG")
+    suffix = Path(path).suffix.lower()
+    Image.preinit()  # the common formats; the full list imports fifty modules
+    kind = Image.EXTENSION.get(suffix) or Image.registered_extensions().get(suffix, "PNG")
     with files.writing(path, durable=False) as file:
         image.save(file, kind, **({"quality": 92} if kind == "JPEG" else {}))
