@@ -11,7 +11,8 @@ import pytest
 from support import assert_close, cfg, needs_native, noise, prototxt, randomised, saved
 
 import darkroast
-from darkroast.engines.native import jit, runner, winograd
+from darkroast.engines.native import jit, resizing, runner, winograd
+from darkroast.images import fitting
 from darkroast.network.network import model_of
 
 pytestmark = needs_native
@@ -176,6 +177,17 @@ def test_other_layers_take_turns_with_the_kernels():
     model = model_of(net)
     stages, _ = runner.split(model.graph, model.weights)
     assert [stage.is_native for stage in stages].count(True) == 3
+
+
+@pytest.mark.parametrize("aligned", [True, False])
+@pytest.mark.parametrize("shape", [(57, 83, 3), (1, 16, 1), (24, 37, 4), (300, 17, 2), (9, 3, 3)])
+def test_resizing_gives_the_same_bits(lanes, shape, aligned):
+    pixels = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)[..., ::-1]
+    for size in (37, 24), (16, 1), (130, 99), (5, 40):
+        ours, expected = (
+            x.resize(pixels, size, aligned_corners=aligned) for x in (resizing, fitting)
+        )
+        assert_close(ours, expected, 0)
 
 
 def large():

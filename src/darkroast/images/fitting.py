@@ -1,5 +1,6 @@
 """Turning a picture into a network's input, as each original does."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, TypeAlias
@@ -23,6 +24,7 @@ class Preparation:
     bgr: bool = False
     mean: Pixels | None = None  # (channels, 1, 1) or a whole picture, in the input's channel order
     scale: float = 1 / 255
+    resizer: Callable[..., Pixels] | None = None  # a faster `resize`
 
     def apply(self, pixels: Pixels, size: Size) -> Pixels:
         """The (channels, height, width) float32 input."""
@@ -55,7 +57,7 @@ class Preparation:
         return self._resized(pixels, size)
 
     def _resized(self, pixels: Pixels, size: Size) -> Pixels:
-        planes = resize(pixels, size, aligned_corners=self.aligned_corners)
+        planes = (self.resizer or resize)(pixels, size, aligned_corners=self.aligned_corners)
         return planes if pixels.dtype == np.uint8 else planes * np.float32(255)
 
     def zoom(self, source: Size, size: Size) -> tuple[float, float]:
@@ -83,7 +85,7 @@ def centre_crop(planes: Pixels, size: Size) -> Pixels:
 
 
 @lru_cache(maxsize=64)
-def _taps(source: int, target: int, aligned_corners: bool) -> tuple[Pixels, Pixels, Pixels]:
+def taps(source: int, target: int, aligned_corners: bool) -> tuple[Pixels, Pixels, Pixels]:
     """For each target pixel: the two source pixels, and the second one's weight."""
     if not aligned_corners:
         position = ((np.arange(target) + 0.5) * source / target - 0.5).clip(0, source - 1)
@@ -100,8 +102,8 @@ def resize(pixels: Pixels, size: Size, *, aligned_corners: bool) -> Pixels:
     """Bilinear, without antialiasing, from (H, W, C) to new (C, H, W) float32 in the same units."""
     if size == (pixels.shape[1], pixels.shape[0]):
         return pixels.transpose(2, 0, 1).astype(np.float32, order="C")
-    top, bottom, down = _taps(pixels.shape[0], size[1], aligned_corners)
-    left, right, across = _taps(pixels.shape[1], size[0], aligned_corners)
+    top, bottom, down = taps(pixels.shape[0], size[1], aligned_corners)
+    left, right, across = taps(pixels.shape[1], size[0], aligned_corners)
     channels = pixels.shape[2]
     flat, plane = pixels.reshape(len(pixels), -1), np.arange(channels)[:, None]
     # Picking before converting keeps the arithmetic to the target's size, not the source's.

@@ -51,7 +51,7 @@ def load(
     Args:
         weights: Without them the network gets fresh ones, drawn from `seed`.
         names: The class names, or a file with one on each line.
-        engine: "auto", "onnxruntime", "openvino" or "torch".
+        engine: "auto", "native", "onnxruntime", "openvino" or "torch".
         device: "cpu", "cuda" or "cuda:N".
         threads: The default is every core.
         optimize: "speed", "startup" (quicker to load, for a picture or two) or "none".

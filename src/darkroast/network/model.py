@@ -14,7 +14,7 @@ from darkroast import files
 from darkroast.data.prefetch import Stream
 from darkroast.data.sharing import Share
 from darkroast.engines import EngineOptions, Runner
-from darkroast.engines.choice import prepare
+from darkroast.engines.choice import prepare, suits_native
 from darkroast.errors import Error, some, suggest, warn
 from darkroast.graph.core import Array, Graph
 from darkroast.graph.dims import describe
@@ -134,6 +134,10 @@ class Model:
     @cached_property
     def preparation(self) -> Preparation:
         changes = self.pictures.changes
+        if suits_native(self.graph, self.options):
+            from darkroast.engines.native.resizing import resize
+
+            changes = {**changes, "resizer": resize}
         return replace(
             self.definition.preparation(self.graph, with_mean="mean" not in changes), **changes
         )

@@ -13,7 +13,8 @@ from typing import Any, Generic, Self, TypeAlias, TypeVar
 
 from llvmlite import ir
 
-_INT, _INT32, _FLOAT, _POINTER = ir.IntType(64), ir.IntType(32), ir.FloatType(), ir.PointerType()
+_BYTE, _INT32, _INT = map(ir.IntType, (8, 32, 64))
+_FLOAT, _POINTER = ir.FloatType(), ir.PointerType()
 _MAY_FUSE = ("contract",)  # a * b + c becomes one instruction
 
 Integer: TypeAlias = "Int | int"
@@ -119,6 +120,10 @@ class Vector(Term):
     def __mul__(self, other: Number) -> Vector:
         return self._apply("fmul", self, other, flags=_MAY_FUSE)
 
+    def rounded_product(self, other: Vector) -> Vector:
+        """One that is not fused with a sum, and so is NumPy's."""
+        return self._apply("fmul", self, other)
+
     def __truediv__(self, other: Number) -> Vector:
         return self._apply("fdiv", self, other)
 
@@ -173,6 +178,12 @@ class Pointer(Term):
     def load_one(self) -> Vector:
         """One float, in every lane."""
         return Vector(self.code, self.code.spread(self.code.builder.load(self.value, typ=_FLOAT)))
+
+    def load_bytes(self, offset: Int) -> Vector:
+        """A vector's worth of unsigned bytes, which `offset` counts too."""
+        builder, kind = self.code.builder, ir.VectorType(_BYTE, self.code.lanes)
+        loaded = builder.load(self._moved(offset, _BYTE), align=1, typ=kind)
+        return Vector(self.code, builder.uitofp(loaded, self.code.floats))
 
     def gather(self, offsets: list[Int]) -> Vector:
         builder, vector = self.code.builder, self.code.floats(None)

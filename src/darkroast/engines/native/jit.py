@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import os
 import threading
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,6 +19,10 @@ from darkroast.engines.native.plan import Step, View
 Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
 VIEW_FIELDS = ("pitch", "channels", "height", "width")
 _OBJECT = "kernel.o"
+_LOCK = threading.Lock()
+os.register_at_fork(
+    before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release
+)
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,6 @@ class Compiler:
         # An engine takes its machine over, so it gets one of its own.
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), self._new_machine())
         self._addresses: dict[str, int] = {}
-        self._lock = threading.Lock()
 
     def _new_machine(self) -> Any:
         target = llvm.Target.from_triple(llvm.get_process_triple())
@@ -54,7 +58,7 @@ class Compiler:
     def address(self, step: Step) -> int:
         kinds = [(name, _kind(argument)) for name, argument in step.arguments.items()]
         key = repr((step.kernel.__module__, step.kernel.__name__, step.variant, kinds, self.lanes))
-        with self._lock:
+        with _LOCK:
             if key not in self._addresses:
                 name = f"{step.kernel.__name__}_{hashlib.sha256(key.encode()).hexdigest()[:16]}"
                 loaded = llvm.ObjectFileRef.from_data(self._kept_or_compiled(name, step))
@@ -87,9 +91,13 @@ class Compiler:
         return bytes(self._machine.emit_object(module))
 
 
-@cache
 def compiler() -> Compiler:
-    return Compiler()
+    """The only one. Code lasts as long as its compiler, so two threads must not each make one."""
+    with _LOCK:
+        return _only_compiler()
+
+
+_only_compiler = cache(Compiler)
 
 
 def _kind(argument: object) -> str:

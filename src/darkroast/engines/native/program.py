@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from darkroast.engines.native.memory import Block, in_a_row, overlaid
+from darkroast.engines.native.memory import Block, overlaid
 from darkroast.engines.native.plan import Plan, Region, View
-from darkroast.engines.native.threads import Schedule
+from darkroast.engines.native.threads import Schedule, run_now
 from darkroast.graph.core import Array, Graph
 
 
@@ -16,8 +16,7 @@ class Program:
     def __init__(self, graph: Graph, plan: Plan) -> None:
         self._plan, self._layout = plan, overlaid(plan)
         self._shapes = {name: graph.shape(name) for name in (*graph.inputs, *graph.outputs)}
-        self._weights = Block(in_a_row(r for step in plan.packing for r in step.regions()))
-        Schedule(plan.packing, self._weights.address, plan.threads).run()
+        self._weights = run_now(plan.packing, plan.threads)
         plan.packing.clear()  # it may hold copies of the weights
         self._idle = [self._new_workspace()]
 

@@ -16,10 +16,11 @@ import numpy as np
 
 from darkroast.engines.native.code import Code
 from darkroast.engines.native.jit import VIEW_FIELDS, Function, compiler
-from darkroast.engines.native.memory import aligned_zeros
+from darkroast.engines.native.memory import Block, aligned_zeros, in_a_row
 from darkroast.engines.native.plan import LINE, Argument, Region, Step, View, round_up
 
 _SPINS = 256  # before a waiting thread offers its core to others
+_GIVE_WAY = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
 
 
 def _work(code: Code, a: Any) -> None:
@@ -76,13 +77,12 @@ class Schedule:
         pointers = dict.fromkeys(["steps", "counters", "give_way"], self._table)
         work = Step(_work, {}, {"count": 0, "threads": 0, **pointers}, threads)
         self._work = Function(compiler().address(work))
-        self._give_way = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
 
     def run(self) -> None:
         # New counters, as a helper that is late for the last run must find its tasks all taken.
         count, threads = len(self._table), self._threads
         counters = np.zeros(count * (threads + 1) * LINE, np.float32)
-        record = [count, threads, self._table.ctypes.data, counters.ctypes.data, self._give_way]
+        record = [count, threads, self._table.ctypes.data, counters.ctypes.data, _GIVE_WAY]
         shared = np.array(record, np.int64), counters
         with suppress(RuntimeError):  # no thread can start, and this one does it all
             for thread in range(1, threads):
@@ -91,3 +91,10 @@ class Schedule:
 
     def _take_part(self, thread: int, record: Any, counters: object) -> None:
         self._work(record.ctypes.data, thread, self._scratch[thread].ctypes.data)
+
+
+def run_now(steps: Sequence[Step], threads: int = 1) -> Block:
+    """Run steps once, and give the memory of their regions."""
+    memory = Block(in_a_row(region for step in steps for region in step.regions()))
+    Schedule(steps, memory.address, threads).run()
+    return memory
