@@ -15,7 +15,7 @@ from typer import Exit
 from darkroast.cli import running
 from darkroast.cli.options import with_loading_flags
 
-COMMANDS = {"detect": running.detect, "classify": running.classify}
+COMMANDS: dict[str, Callable[..., None]] = {"detect": running.detect, "classify": running.classify}
 _INTERRUPTED = 130
 
 

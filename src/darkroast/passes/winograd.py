@@ -46,7 +46,7 @@ def transforms(points: tuple[float, ...], r: int = 3) -> tuple[Array, Array, Arr
 
 def _tile_size(graph: Graph, node: Node, batched: bool) -> int | None:
     """The m that makes this convolution cheapest, if any clearly beats the direct form."""
-    if node.op != "Conv" or (r := node.attrs["kernel_shape"][0]) not in _TILES:
+    if node.op != "Conv" or (r := int(node.attrs["kernel_shape"][0])) not in _TILES:
         return None
     plain = {"kernel_shape": [r, r], "strides": [1, 1], "dilations": [1, 1], "group": 1}
     if any(node.attrs[key] != value for key, value in plain.items()):
