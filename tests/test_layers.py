@@ -331,3 +331,9 @@ def test_registered_layers():
     net = darkroast.load(prototxt(("HardSwish", "hard_swish_param { offset: 2 }")))
     assert_close(net.forward(x)["l0"], x * (x + 2).clip(0, 6) / 6, 1e-6)
     assert_close(darkroast.load(cfg("negate by=2")).forward(x)["0"], -2 * x, 0)
+
+
+def test_a_net_whose_outputs_are_all_silenced_gives_none():
+    silence = 'layer { type: "Silence" bottom: "data" }'
+    net = darkroast.load(write("net.prototxt", f'input: "data" input_shape {{ dim: 2 }} {silence}'))
+    assert net.forward(noise(2)) == {}

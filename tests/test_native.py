@@ -12,6 +12,7 @@ from support import assert_close, cfg, needs_native, noise, prototxt, randomised
 
 import darkroast
 from darkroast.engines.native import jit, resizing, runner, winograd
+from darkroast.engines.native.transforms import Form
 from darkroast.images import fitting
 from darkroast.network.network import model_of
 
@@ -68,19 +69,21 @@ def test_convolutions(lanes, shape, options):
 
 
 @pytest.mark.parametrize(
-    "m, shape, outputs, pad",
+    "form, shape, outputs, pad",
     [
-        (2, (1, 32, 7, 7), 48, 1),
-        (3, (2, 21, 8, 13), 10, 0),
-        (4, (1, 32, 1, 1), 16, 1),
-        (4, (1, 48, 35, 34), 80, 2),
-        (4, (2, 21, 41, 38), 35, 1),
+        (Form(2, 5), (1, 16, 9, 6), 16, 0),
+        (Form(4, 5), (1, 24, 14, 15), 40, 2),
+        (Form(2, 3), (1, 32, 7, 7), 48, 1),
+        (Form(3, 3), (2, 21, 8, 13), 10, 0),
+        (Form(4, 3), (1, 32, 1, 1), 16, 1),
+        (Form(4, 3), (1, 48, 35, 34), 80, 2),
+        (Form(4, 3), (2, 21, 41, 38), 35, 1),
     ],
 )
-def test_winograd(lanes, monkeypatch, m, shape, outputs, pad):
+def test_winograd(lanes, monkeypatch, form, shape, outputs, pad):
     asked = []
-    monkeypatch.setattr(winograd, "tile_size", lambda *_: asked.append(m) or m)
-    layer = convolution(f"num_output: {outputs} kernel_size: 3 pad: {pad}")
+    monkeypatch.setattr(winograd, "choose", lambda *_: asked.append(form) or form)
+    layer = convolution(f"num_output: {outputs} kernel_size: {form.r} pad: {pad}")
     check(prototxt(layer, shape=shape), shape)
     assert asked
 
@@ -150,7 +153,7 @@ def test_activations_hold_over_the_whole_range(activation):
 
 
 def test_one_maps_infinities_do_not_leak_into_its_neighbour(monkeypatch):
-    monkeypatch.setattr(winograd, "tile_size", lambda *_: 4)
+    monkeypatch.setattr(winograd, "choose", lambda *_: Form(4, 3))
     sections = (
         "conv filters=10 activation=linear",
         "route layers=0 groups=2",
@@ -192,7 +195,7 @@ def test_resizing_gives_the_same_bits(lanes, shape, aligned):
 
 def large():
     """Enough work for `auto` to choose the kernels."""
-    conv = "conv filters=32 size=3 pad=1 activation=leaky"
+    conv = "conv filters=48 size=3 pad=1 activation=leaky"
     return darkroast.load(
         cfg(conv, conv, net="width=64 height=64 channels=3"), saved("net.cfg"), threads=2
     )
@@ -218,6 +221,18 @@ def test_a_forked_process_runs_on():
     child.start()
     child.join(60)
     assert_close(np.load("child.npy"), expected, 0)
+
+
+@pytest.mark.parametrize("size, is_native", [(1, False), (5, True)])
+def test_auto_weighs_the_work_against_the_changes_of_layout(size, is_native):
+    conv = f"conv filters=96 size={size} pad=1"
+    definition = cfg(*[conv, "l2norm"] * 4, net="width=48 height=48 channels=3")
+    auto, native = (
+        darkroast.load(definition, engine=engine, seed=0).forward(noise(1, 3, 48, 48))["7"]
+        for engine in ("auto", "native")
+    )
+    assert_close(auto, native, 1e-5)
+    assert (auto == native).all() == is_native
 
 
 def test_a_run_leaves_the_callers_arithmetic_as_it_was():

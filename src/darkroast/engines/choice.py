@@ -14,7 +14,7 @@ OPTIMIZATIONS = ("speed", "startup", "none")
 # OpenVINO loses the state of some loops, and its region and NMS operators follow other rules.
 # A graph that has one of them runs on ONNX Runtime.
 _NOT_FOR_OPENVINO = ("Scan", "MaxRoiPool", "NonMaxSuppression")
-_FLOPS_FOR_NATIVE = 20_000_000  # a smaller graph would not earn back the time to compile
+_FLOPS_FOR_NATIVE = 100_000_000  # on a smaller graph, ONNX Runtime is as fast
 
 
 def checked(options: EngineOptions) -> EngineOptions:
@@ -63,7 +63,8 @@ def prepare(graph: Graph, weights: Weights, options: EngineOptions, *, cache: bo
     if suits_native(graph, options):
         from darkroast.engines.native.runner import compile_native
 
-        return compile_native(graph, weights, options, cached=cache)
+        if runner := compile_native(graph, weights, options, cached=cache):
+            return runner
     if _suits_openvino(graph, options):
         from darkroast.engines.openvino import compile_openvino
 

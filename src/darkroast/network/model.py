@@ -272,7 +272,8 @@ class Model:
 
         `plain` skips the optimising passes, and `on_device` returns a GPU's tensors as they are.
         """
-        wanted = tuple(dict.fromkeys(wanted))
+        if not (wanted := tuple(dict.fromkeys(wanted))):
+            return {}
         if self._compiled_version != self.weights.version and self.options.engine != "torch":
             self._runners.clear()
         runner = self._runners.get(

@@ -1,10 +1,8 @@
-"""Winograd's F(m x m, r x r): 3x3 and 5x5 convolutions in a third to a sixth of the
-multiplications.
+"""Winograd's F(m x m, r x r): 3x3 and 5x5 convolutions in far fewer multiplications.
 
 It is written with row gathers and matrix products on channels-last data, so it needs no native
 code, and autograd can differentiate it. A tile of n = m + r - 1 pixels a side becomes n x n
-numbers,
-each of which meets its own transformed weights in one product over the channels.
+numbers, each of which meets its own transformed weights in one product over the channels.
 """
 
 from functools import cache

@@ -12,7 +12,7 @@ from darkroast.graph.core import Graph, Node
 from darkroast.graph.windows import Window
 from darkroast.passes.structure import producers, readers
 
-_FEW_CHANNELS = 4  # an input with no more is quicker to read as it comes
+FEW_CHANNELS = 4  # an input with no more is quicker to read as it comes
 
 
 class Views(dict[str, View]):
@@ -56,7 +56,7 @@ class Views(dict[str, View]):
 def lower(graph: Graph, plan: Plan) -> Plan:
     views, uses = Views(plan, graph), readers(graph)
     for name in graph.inputs.values():
-        if graph.shape(name)[1] > _FEW_CHANNELS or not all(
+        if graph.shape(name)[1] > FEW_CHANNELS or not all(
             node and node.op == "Conv" and node.attrs["group"] == 1 for node in uses[name]
         ):
             plan.inputs[name] = views[name]
@@ -108,8 +108,8 @@ def _add_product(plan: Plan, graph: Graph, group: Group, source: View, ending: E
         weights[0].size <= windows.MOST_DEPTHWISE_TAPS
     ):
         windows.convolve_depthwise(plan, source, filters, axes, ending)
-    elif groups == 1 and (m := winograd.tile_size(plan, filters, axes, ending.target)):
-        winograd.convolve(plan, source, filters, axes, ending, m)
+    elif groups == 1 and (form := winograd.choose(plan, filters, axes, ending.target)):
+        winograd.convolve(plan, source, filters, axes, ending, form)
     else:
         direct.convolve(plan, source, filters, axes, ending)
 

@@ -1,5 +1,6 @@
 """A whole graph on the kernels, with ONNX Runtime before, between and after them."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -7,7 +8,7 @@ from darkroast.engines import EngineOptions, Runner
 from darkroast.engines.cores import usable_cores
 from darkroast.engines.native.coverage import native_stages
 from darkroast.engines.native.jit import compiler
-from darkroast.engines.native.lowering import lower
+from darkroast.engines.native.lowering import FEW_CHANNELS, lower
 from darkroast.engines.native.plan import Plan
 from darkroast.engines.native.program import Program
 from darkroast.engines.onnxruntime import compile_onnxruntime
@@ -20,6 +21,7 @@ from darkroast.passes.pools import cascade_pools
 from darkroast.passes.structure import bind, distinct_outputs, drop_identities, readers, select
 
 _FLOPS_PER_THREAD = 20_000_000  # less work does not pay for waking one
+_FLOPS_PER_MOVE = 700  # of a value to or from channels-last, which then adds at most a quarter
 
 
 @dataclass(frozen=True)
@@ -54,8 +56,11 @@ def _stages(graph: Graph) -> Iterator[Stage]:
 
 def compile_native(
     graph: Graph, weights: Weights, options: EngineOptions, *, cached: bool
-) -> Runner:
+) -> Runner | None:
+    """None, if the engine was not asked for by name and would spend its gain on changing layout."""
     stages, outputs = split(graph, weights)
+    if options.engine == "auto" and not _pays([stage.graph for stage in stages if stage.is_native]):
+        return None
     runners = [_compile(stage, weights, options, cached) for stage in stages]
 
     def run(feeds: Mapping[str, Array]) -> dict[str, Array]:
@@ -67,9 +72,22 @@ def compile_native(
     return run
 
 
+def _flops(graph: Graph) -> int:
+    return sum(map(graph.flops, graph.nodes))
+
+
+def _pays(parts: Sequence[Graph]) -> bool:
+    ends = [(part, name) for part in parts for name in (*part.inputs, *part.outputs)]
+    moved = sum(
+        math.prod(part.shape(name)) for part, name in ends if part.shape(name)[1] > FEW_CHANNELS
+    )
+    return sum(map(_flops, parts)) > _FLOPS_PER_MOVE * moved
+
+
 def _compile(stage: Stage, weights: Weights, options: EngineOptions, cached: bool) -> Runner:
-    work = sum(map(stage.graph.flops, stage.graph.nodes))
-    worthwhile = min(1 + work // _FLOPS_PER_THREAD, options.threads or usable_cores())
+    worthwhile = min(
+        1 + _flops(stage.graph) // _FLOPS_PER_THREAD, options.threads or usable_cores()
+    )
     if not stage.is_native:
         options = replace(options, threads=worthwhile, takes_turns=True)
         return compile_onnxruntime(spell_out_mish(stage.graph), weights, options, cached=cached)

@@ -7,7 +7,7 @@ and a butterfly: 12 operations for six values, in place of 22.
 from collections.abc import Sequence
 from functools import cache, reduce
 from operator import add
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -17,20 +17,37 @@ from darkroast.passes.winograd import transforms
 
 Tile: TypeAlias = Sequence[Sequence[Vector]]
 
-# By the size of the output. Those of 4 give half the error of the usual 1 and 2.
-POINTS: dict[int, tuple[float, ...]] = {
-    2: (0, 1, -1),
-    3: (0, 1, -1, 2),
-    4: (0, 0.625, -0.625, 1.5, -1.5),
+# By n. Those of 6 give half the error of the usual 1 and 2.
+_POINTS: dict[int, tuple[float, ...]] = {
+    4: (0, 1, -1),
+    5: (0, 1, -1, 2),
+    6: (0, 0.625, -0.625, 1.5, -1.5),
+    8: (0, 1, -1, 0.5, -0.5, 2, -2),
 }
 
 
+class Form(NamedTuple):
+    """The sides of a tile of the output and of the kernel."""
+
+    m: int
+    r: int
+
+    @property
+    def n(self) -> int:
+        """The side of a tile of the input."""
+        return self.m + self.r - 1
+
+
+# Form(6, 3) is 3 % faster on whole nets, for four times the error.
+FORMS = Form(2, 3), Form(3, 3), Form(4, 3), Form(2, 5), Form(4, 5)
+
+
 @cache
-def _factors(m: int) -> tuple[list[Array], list[Array], list[Array]]:
+def _factors(form: Form) -> tuple[list[Array], list[Array], list[Array]]:
     """The matrices to apply in turn to the input, to the kernel and to the output."""
-    into, kernel, back = transforms(POINTS[m])
-    butterfly = np.eye(m + 2)
-    for i in range(1, m, 2):
+    into, kernel, back = transforms(_POINTS[form.n], form.r)
+    butterfly = np.eye(form.n)
+    for i in range(1, form.n - 2, 2):
         butterfly[i : i + 2, i : i + 2] = (1, 1), (1, -1)
     # Scale moves on from factor to factor, and at last into the weights, where it costs nothing.
     terms, scales = _with_ones(np.linalg.solve(butterfly, into))
@@ -62,13 +79,13 @@ def _weighted_sum(values: Sequence[Vector], weights: Sequence[float]) -> Vector:
     return reduce(add, (value * weight for value, weight in terms if weight))
 
 
-def transform_input(m: int, tile: Tile) -> Tile:
-    return _transform(_factors(m)[0], tile)
+def transform_input(form: Form, tile: Tile) -> Tile:
+    return _transform(_factors(form)[0], tile)
 
 
-def transform_kernel(m: int, tile: Tile) -> Tile:
-    return _transform(_factors(m)[1], tile)
+def transform_kernel(form: Form, tile: Tile) -> Tile:
+    return _transform(_factors(form)[1], tile)
 
 
-def transform_output(m: int, tile: Tile) -> Tile:
-    return _transform(_factors(m)[2], tile)
+def transform_output(form: Form, tile: Tile) -> Tile:
+    return _transform(_factors(form)[2], tile)

@@ -74,12 +74,11 @@ def _depthwise(
     source, (tall, wide) = a.source, size
     used = sorted({i * stride + j * dilation for i in range(run) for j in range(wide)})
     for leftmost, picture, row in _lines(code, a):
-        for channel in code.range(a.target.channels, step=code.lanes):
-            for start in code.range(a.target.width, step=run):
-                column = start.at_most(a.target.width - run)
-                x = column * stride - a.left
-                is_inner = x.indexes((source.width - used[-1]).at_least(0))
-                for inner in code.either(is_inner):
+        for start in code.range(a.target.width, step=run):
+            column = start.at_most(a.target.width - run)
+            x = column * stride - a.left
+            for inner in code.either(x.indexes((source.width - used[-1]).at_least(0))):
+                for channel in code.range(a.target.channels, step=code.lanes):
                     sums = [code.variable((a.bias + channel).load()) for _ in range(run)]
                     for i in range(tall) if tall <= 3 else code.range(tall):
                         y = row * a.stride_y - a.top + a.dilation_y * i

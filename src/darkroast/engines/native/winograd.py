@@ -21,7 +21,8 @@ from darkroast.engines.native.products import (
     heights,
 )
 from darkroast.engines.native.transforms import (
-    POINTS,
+    FORMS,
+    Form,
     transform_input,
     transform_kernel,
     transform_output,
@@ -30,33 +31,37 @@ from darkroast.graph.windows import Window
 
 _VECTORS = 2
 _ROWS = ROWS[_VECTORS]
-# Costs in multiply-adds: of transforming a value, of reading a weight, and of packing one.
-_PER_VALUE, _PER_READ, _PER_PACKED = 14, 8, 60
+# In multiply-adds: transforming a value (for each of n), reading a weight, and packing one.
+_PER_VALUE, _PER_READ, _PER_PACKED = 4, 8, 60
 _WORTHWHILE = 0.9
 _MOST_WEIGHTS = 2**26
 _BLOCK_TILES, _PRODUCT_FLOATS = 24, 56_000
 
 
-def tile_size(plan: Plan, filters: Filters, windows: Sequence[Window], target: View) -> int | None:
-    """The m that makes this convolution cheapest, if any clearly beats the direct form."""
-    if plan.optimize == "none" or any((w.size, w.stride, w.dilation) != (3, 1, 1) for w in windows):
-        return None
+def choose(plan: Plan, filters: Filters, windows: Sequence[Window], target: View) -> Form | None:
+    """The form that makes this convolution cheapest, if any clearly beats the direct one."""
     outputs, inputs = filters.weights.shape[:2]
     padded = round_up(inputs, LINE), round_up(outputs, _VECTORS * plan.lanes)
     packing = _PER_PACKED if plan.optimize == "startup" else 0
+    forms = [
+        form
+        for form in FORMS
+        if all((w.size, w.stride, w.dilation) == (form.r, 1, 1) for w in windows)
+        and form.n**2 * inputs * outputs <= _MOST_WEIGHTS
+    ]
 
-    def cost(m: int) -> float:
-        tiles = _count_tiles(target, m)
+    def cost(form: Form) -> float:
+        tiles = _count_tiles(target, form.m)
         rows = tiles // _ROWS * _ROWS + round_up(tiles % _ROWS, FEW_ROWS)
         per_weight = max(rows, _PER_READ) + _PER_READ / 2 + packing
-        return (m + 2) ** 2 * (
-            padded[0] * padded[1] * per_weight + _PER_VALUE * tiles * sum(padded)
-        )
+        transforms = _PER_VALUE * form.n * tiles * sum(padded)
+        return form.n**2 * (padded[0] * padded[1] * per_weight + transforms)
 
-    best = min(POINTS, key=cost)
-    direct = 9 * inputs * round_up(outputs, plan.lanes) * (target.pixels + packing)
-    fits = (best + 2) ** 2 * inputs * outputs <= _MOST_WEIGHTS
-    return best if fits and cost(best) < _WORTHWHILE * direct else None
+    if plan.optimize == "none" or not forms:
+        return None
+    direct = filters.weights[0].size * round_up(outputs, plan.lanes) * (target.pixels + packing)
+    best = min(forms, key=cost)
+    return best if cost(best) < _WORTHWHILE * direct else None
 
 
 def _count_tiles(target: View, m: int) -> int:
@@ -64,10 +69,15 @@ def _count_tiles(target: View, m: int) -> int:
 
 
 def convolve(
-    plan: Plan, source: View, filters: Filters, windows: Sequence[Window], ending: Ending, m: int
+    plan: Plan,
+    source: View,
+    filters: Filters,
+    windows: Sequence[Window],
+    ending: Ending,
+    form: Form,
 ) -> None:
-    target, points, width = ending.target, (m + 2) ** 2, _VECTORS * plan.lanes
-    tiles, depth = _count_tiles(target, m), round_up(source.channels, LINE)
+    target, points, width = ending.target, form.n**2, _VECTORS * plan.lanes
+    tiles, depth = _count_tiles(target, form.m), round_up(source.channels, LINE)
     panels = whole(target.channels, width)
     is_fused = tiles >= 6 * _BLOCK_TILES and points * depth * panels * width < 2**21
     block = _BLOCK_TILES if is_fused else whole(tiles, whole(tiles, 64))
@@ -80,7 +90,7 @@ def convolve(
     packed = Region(points * depth * panels * width, "weights")
     packing = filters.packing_arguments(plan)
     packing |= {"packed": packed, "depth": depth, "span": span}
-    plan.packing.append(Step(_pack, {"m": m}, packing, panels, 9 * plan.lanes))
+    plan.packing.append(Step(_pack, {"form": form}, packing, panels, form.r**2 * plan.lanes))
 
     # The extra line keeps the points of a tile out of each other's cache sets.
     plane = (block if is_fused else round_up(tiles, _ROWS)) * depth + LINE
@@ -92,8 +102,8 @@ def convolve(
     }
     layout: dict[str, Argument] = {
         "tiles": tiles,
-        "across": whole(target.width, m),
-        "down": whole(target.height, m),
+        "across": whole(target.width, form.m),
+        "down": whole(target.height, form.m),
         "depth": depth,
         "plane": plane,
     }
@@ -107,21 +117,23 @@ def convolve(
         "lead": whole(2 * width, whole(min(block, tiles), _ROWS)),
         **ending.arguments,
     }
-    ragged, variant = depth != source.channels, {"m": m, "formula": ending.formula}
+    ragged, variant = depth != source.channels, {"form": form, "formula": ending.formula}
     if is_fused:
         scratch = products + points * plane
         step = Step(_all, {**variant, "ragged": ragged}, arguments | spreading, blocks, scratch)
     else:
         spread = {"spread": Region(points * plane)}
         first = layout | spreading | spread
-        plan.steps.append(Step(_first, {"m": m, "ragged": ragged}, first, whole(tiles, _ROWS)))
+        plan.steps.append(
+            Step(_first, {"form": form, "ragged": ragged}, first, whole(tiles, _ROWS))
+        )
         step = Step(_rest, variant, arguments | spread, blocks * spans, products)
     plan.steps.append(step)
 
 
-def _pack(code: Code, a: Any, *, m: int) -> None:
+def _pack(code: Code, a: Any, *, form: Form) -> None:
     """In the order of use: by span, point, panel and input."""
-    width, points = _VECTORS * code.lanes, (m + 2) ** 2
+    width, points = _VECTORS * code.lanes, form.n**2
     size = a.depth * width
     panel = a.packed + (code.task // a.span * a.span * points + code.task % a.span) * size
     for chunk in code.range(a.inputs, step=LINE):
@@ -129,11 +141,13 @@ def _pack(code: Code, a: Any, *, m: int) -> None:
             first = code.task * width + column
             starts, scale = filter_starts(code, a, first), (a.scale + first).load()
             for channel in code.range((chunk + LINE).at_most(a.inputs), start=chunk):
-                for tap in code.range(9):
-                    weights = (a.weights + channel * 9 + tap).gather(starts)
+                for tap in code.range(a.taps):
+                    weights = (a.weights + channel * a.taps + tap).gather(starts)
                     (code.scratch + tap * code.lanes).store(weights * scale)
-                taps = [(code.scratch + tap * code.lanes).load() for tap in range(9)]
-                tile = transform_kernel(m, [taps[:3], taps[3:6], taps[6:]])
+                taps = [(code.scratch + tap * code.lanes).load() for tap in range(form.r**2)]
+                tile = transform_kernel(
+                    form, [taps[i:][: form.r] for i in range(0, len(taps), form.r)]
+                )
                 for point, vector in enumerate(x for row in tile for x in row):
                     (panel + a.span * size * point + channel * width + column).store(vector)
 
@@ -144,11 +158,13 @@ def _corner(a: Any, tile: Int, m: int) -> tuple[Int, Int, Int]:
     return line // a.down, line % a.down * m, tile % a.across * m
 
 
-def _spread(code: Code, a: Any, first: Int, end: Int, to: Pointer, m: int, ragged: bool) -> None:
+def _spread(
+    code: Code, a: Any, first: Int, end: Int, to: Pointer, form: Form, ragged: bool
+) -> None:
     """By point, then group of tiles, then line of channels, then tile."""
-    source, n = a.source, m + 2
+    source, n = a.source, form.n
     for tile in code.range(end, start=first):
-        picture, top, left = _corner(a, tile, m)
+        picture, top, left = _corner(a, tile, form.m)
         rows, columns = ([at + i for i in range(n)] for at in (top - a.top, left - a.left))
         pixels = [
             [
@@ -166,17 +182,17 @@ def _spread(code: Code, a: Any, first: Int, end: Int, to: Pointer, m: int, ragge
             read = channel.at_most(source.channels - 1) if ragged else channel
             values = [[(pixel + read).load() for pixel in row] for row in pixels]
             for row in pixels:  # the next tile's new columns, half of their lines in each round
-                for pixel in row[2::2]:
-                    (pixel + (source.pitch * m + channel * 2)).prefetch()
+                for pixel in row[form.r - 1 :: 2]:
+                    (pixel + (source.pitch * form.m + channel * 2)).prefetch()
             is_real = code.lane_numbers() < (source.channels - channel).to_vector()
             place = start + channel // LINE * (LINE * _ROWS) + channel % LINE
-            for point, x in enumerate(x for row in transform_input(m, values) for x in row):
+            for point, x in enumerate(x for row in transform_input(form, values) for x in row):
                 (place + a.plane * point).store(x.where(is_real, 0) if ragged else x)
 
 
-def _multiply(code: Code, a: Any, span: Int, count: Int, spread: Pointer, m: int) -> None:
+def _multiply(code: Code, a: Any, span: Int, count: Int, spread: Pointer, form: Form) -> None:
     """Leave a span's products in the scratch memory: by tile, then panel, then point."""
-    width, points = _VECTORS * code.lanes, (m + 2) ** 2
+    width, points = _VECTORS * code.lanes, form.n**2
     for point in code.range(points):
         for panel in code.range(a.span):
             weights = a.weights + ((span * points + point) * a.span + panel) * a.depth * width
@@ -197,46 +213,50 @@ def _multiply(code: Code, a: Any, span: Int, count: Int, spread: Pointer, m: int
                             (code.scratch + place + i * code.lanes).store(total.value)
 
 
-def _gather(code: Code, a: Any, span: Int, first: Int, end: Int, m: int, formula: Formula) -> None:
-    target, n, width = a.target, m + 2, _VECTORS * code.lanes
+def _gather(
+    code: Code, a: Any, span: Int, first: Int, end: Int, form: Form, formula: Formula
+) -> None:
+    target, n, width = a.target, form.n, _VECTORS * code.lanes
     lowest = span * a.span * width
     for tile in code.range(end, start=first):
-        picture, top, left = _corner(a, tile, m)
+        picture, top, left = _corner(a, tile, form.m)
         # Pixels past the edge land on the edge's own, which is stored after them.
-        rows = [(top + i).at_most(target.height - 1) + picture * target.height for i in range(m)]
-        columns = [(left + j).at_most(target.width - 1) for j in range(m)]
+        rows = [
+            (top + i).at_most(target.height - 1) + picture * target.height for i in range(form.m)
+        ]
+        columns = [(left + j).at_most(target.width - 1) for j in range(form.m)]
         count = (target.channels - lowest).at_most(a.span * width)
         for index in code.range(count, step=code.lanes):
             panel = (tile - first) * a.span + index // width
             products = code.scratch + panel * (n * n * width) + index % width
             points = [[(products + (i * n + j) * width).load() for j in range(n)] for i in range(n)]
-            values, bias = transform_output(m, points), (a.bias + lowest + index).load()
+            values, bias = transform_output(form, points), (a.bias + lowest + index).load()
             results = [
                 (rows[i] * target.width + columns[j], values[i][j] + bias)
-                for j in range(m)
-                for i in range(m)
+                for j in range(form.m)
+                for i in range(form.m)
             ]
             finish(code, a, formula, results[::-1], lowest + index)
 
 
-def _all(code: Code, a: Any, *, m: int, ragged: bool, formula: Formula) -> None:
+def _all(code: Code, a: Any, *, form: Form, ragged: bool, formula: Formula) -> None:
     first = code.task * a.block
     end = (first + a.block).at_most(a.tiles)
-    spread = code.scratch + a.block * a.span * ((m + 2) ** 2 * _VECTORS * code.lanes)
-    _spread(code, a, first, end, spread, m, ragged)
+    spread = code.scratch + a.block * a.span * (form.n**2 * _VECTORS * code.lanes)
+    _spread(code, a, first, end, spread, form, ragged)
     for span in code.range(a.spans):
-        _multiply(code, a, span, end - first, spread, m)
-        _gather(code, a, span, first, end, m, formula)
+        _multiply(code, a, span, end - first, spread, form)
+        _gather(code, a, span, first, end, form, formula)
 
 
-def _first(code: Code, a: Any, *, m: int, ragged: bool) -> None:
+def _first(code: Code, a: Any, *, form: Form, ragged: bool) -> None:
     first = code.task * _ROWS
     end = (first + _ROWS).at_most(a.tiles)
-    _spread(code, a, first, end, a.spread + first * a.depth, m, ragged)
+    _spread(code, a, first, end, a.spread + first * a.depth, form, ragged)
 
 
-def _rest(code: Code, a: Any, *, m: int, formula: Formula) -> None:
+def _rest(code: Code, a: Any, *, form: Form, formula: Formula) -> None:
     first, span = code.task // a.spans * a.block, code.task % a.spans
     end = (first + a.block).at_most(a.tiles)
-    _multiply(code, a, span, end - first, a.spread + first * a.depth, m)
-    _gather(code, a, span, first, end, m, formula)
+    _multiply(code, a, span, end - first, a.spread + first * a.depth, form)
+    _gather(code, a, span, first, end, form, formula)
