@@ -77,7 +77,7 @@ def test_convolutions(lanes, shape, options):
         (Form(3, 3), (2, 21, 8, 13), 10, 0),
         (Form(4, 3), (1, 32, 1, 1), 16, 1),
         (Form(4, 3), (1, 48, 35, 34), 80, 2),
-        (Form(4, 3), (2, 21, 41, 38), 35, 1),
+        (Form(4, 3), (2, 21, 41, 42), 35, 1),
     ],
 )
 def test_winograd(lanes, monkeypatch, form, shape, outputs, pad):

@@ -20,7 +20,7 @@ from darkroast.passes.normalising import cheapen_lrn
 from darkroast.passes.pools import cascade_pools
 from darkroast.passes.structure import bind, distinct_outputs, drop_identities, readers, select
 
-_FLOPS_PER_THREAD = 20_000_000  # less work does not pay for waking one
+_FLOPS_PER_WAKING = 10_000_000  # of a thread
 _FLOPS_PER_MOVE = 700  # of a value to or from channels-last, which then adds at most a quarter
 
 
@@ -85,9 +85,9 @@ def _pays(parts: Sequence[Graph]) -> bool:
 
 
 def _compile(stage: Stage, weights: Weights, options: EngineOptions, cached: bool) -> Runner:
-    worthwhile = min(
-        1 + _flops(stage.graph) // _FLOPS_PER_THREAD, options.threads or usable_cores()
-    )
+    # The time is work / threads + waking * threads, which is least at this square root.
+    best = max(math.isqrt(_flops(stage.graph) // _FLOPS_PER_WAKING), 1)
+    worthwhile = min(best, options.threads or usable_cores())
     if not stage.is_native:
         options = replace(options, threads=worthwhile, takes_turns=True)
         return compile_onnxruntime(spell_out_mish(stage.graph), weights, options, cached=cached)

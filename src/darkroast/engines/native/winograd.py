@@ -6,7 +6,7 @@ blocks to share out, the spreading is a step of its own, and the tasks divide th
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from darkroast.engines.native.code import Code, Int, Pointer
 from darkroast.engines.native.formulas import Ending, Formula, finish
@@ -35,7 +35,15 @@ _ROWS = ROWS[_VECTORS]
 _PER_VALUE, _PER_READ, _PER_PACKED = 4, 8, 60
 _WORTHWHILE = 0.9
 _MOST_WEIGHTS = 2**26
-_BLOCK_TILES, _PRODUCT_FLOATS = 24, 56_000
+# What a task works on stays in the second-level cache, and a fused layer's weights in the third.
+_FUSED_TILES, _MOST_TILES, _PRODUCT_FLOATS, _FUSED_WEIGHTS = 24, 64, 56_000, 2**21
+
+
+class _Division(NamedTuple):
+    is_fused: bool
+    blocks: int
+    block: int  # the most tiles in one
+    span: int  # the panels whose products are gathered together
 
 
 def choose(plan: Plan, filters: Filters, windows: Sequence[Window], target: View) -> Form | None:
@@ -68,6 +76,19 @@ def _count_tiles(target: View, m: int) -> int:
     return target.batch * whole(target.height, m) * whole(target.width, m)
 
 
+def _divide(plan: Plan, tiles: int, panels: int, size: int, depth: int) -> _Division:
+    """`size` is the floats in the products of one tile with one panel."""
+    groups, blocks = whole(tiles, _ROWS), whole(tiles, _FUSED_TILES)
+    is_fused = blocks >= max(6, 2 * plan.threads) and size * depth * panels < _FUSED_WEIGHTS
+    blocks = round_up(blocks, plan.threads) if is_fused else whole(tiles, _MOST_TILES)
+    block = whole(groups, blocks) * _ROWS
+    most = _PRODUCT_FLOATS // (size * block)
+    if not is_fused:
+        most = min(most, plan.share(panels * blocks))
+    span = max(n for n in range(1, max(most, 1) + 1) if panels % n == 0)
+    return _Division(is_fused, blocks, block, span)
+
+
 def convolve(
     plan: Plan,
     source: View,
@@ -79,12 +100,7 @@ def convolve(
     target, points, width = ending.target, form.n**2, _VECTORS * plan.lanes
     tiles, depth = _count_tiles(target, form.m), round_up(source.channels, LINE)
     panels = whole(target.channels, width)
-    is_fused = tiles >= 6 * _BLOCK_TILES and points * depth * panels * width < 2**21
-    block = _BLOCK_TILES if is_fused else whole(tiles, whole(tiles, 64))
-    block = round_up(block, _ROWS)
-    blocks = whole(tiles, block)
-    most = max(_PRODUCT_FLOATS // (points * block * width), 1)
-    span = max(n for n in range(1, most + 1) if panels % n == 0)
+    is_fused, blocks, block, span = _divide(plan, tiles, panels, points * width, depth)
     spans = panels // span
 
     packed = Region(points * depth * panels * width, "weights")
@@ -112,6 +128,7 @@ def convolve(
         "weights": packed,
         "bias": plan.by_channel(filters.shift, target.channels),
         "block": block,
+        "blocks": blocks,
         "span": span,
         "spans": spans,
         "lead": whole(2 * width, whole(min(block, tiles), _ROWS)),
@@ -120,14 +137,14 @@ def convolve(
     ragged, variant = depth != source.channels, {"form": form, "formula": ending.formula}
     if is_fused:
         scratch = products + points * plane
-        step = Step(_all, {**variant, "ragged": ragged}, arguments | spreading, blocks, scratch)
+        step = Step(_fused, {**variant, "ragged": ragged}, arguments | spreading, blocks, scratch)
     else:
         spread = {"spread": Region(points * plane)}
         first = layout | spreading | spread
         plan.steps.append(
-            Step(_first, {"form": form, "ragged": ragged}, first, whole(tiles, _ROWS))
+            Step(_spread_only, {"form": form, "ragged": ragged}, first, whole(tiles, _ROWS))
         )
-        step = Step(_rest, variant, arguments | spread, blocks * spans, products)
+        step = Step(_after_spreading, variant, arguments | spread, blocks * spans, products)
     plan.steps.append(step)
 
 
@@ -239,9 +256,15 @@ def _gather(
             finish(code, a, formula, results[::-1], lowest + index)
 
 
-def _all(code: Code, a: Any, *, form: Form, ragged: bool, formula: Formula) -> None:
-    first = code.task * a.block
-    end = (first + a.block).at_most(a.tiles)
+def _tiles_of(a: Any, block: Int) -> tuple[Int, Int]:
+    """Whole groups of rows, shared out evenly."""
+    groups = (a.tiles + (_ROWS - 1)) // _ROWS
+    first, end = (groups * index // a.blocks * _ROWS for index in (block, block + 1))
+    return first, end.at_most(a.tiles)
+
+
+def _fused(code: Code, a: Any, *, form: Form, ragged: bool, formula: Formula) -> None:
+    first, end = _tiles_of(a, code.task)
     spread = code.scratch + a.block * a.span * (form.n**2 * _VECTORS * code.lanes)
     _spread(code, a, first, end, spread, form, ragged)
     for span in code.range(a.spans):
@@ -249,14 +272,13 @@ def _all(code: Code, a: Any, *, form: Form, ragged: bool, formula: Formula) -> N
         _gather(code, a, span, first, end, form, formula)
 
 
-def _first(code: Code, a: Any, *, form: Form, ragged: bool) -> None:
+def _spread_only(code: Code, a: Any, *, form: Form, ragged: bool) -> None:
     first = code.task * _ROWS
     end = (first + _ROWS).at_most(a.tiles)
     _spread(code, a, first, end, a.spread + first * a.depth, form, ragged)
 
 
-def _rest(code: Code, a: Any, *, form: Form, formula: Formula) -> None:
-    first, span = code.task // a.spans * a.block, code.task % a.spans
-    end = (first + a.block).at_most(a.tiles)
+def _after_spreading(code: Code, a: Any, *, form: Form, formula: Formula) -> None:
+    (first, end), span = _tiles_of(a, code.task // a.spans), code.task % a.spans
     _multiply(code, a, span, end - first, a.spread + first * a.depth, form)
     _gather(code, a, span, first, end, form, formula)
