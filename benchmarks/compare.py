@@ -36,7 +36,7 @@ NETS = {
     "resnet50": ("ResNet-50-deploy.prototxt", 224),
     "vgg16": ("deploy_vgg16*.prototxt", 224),
 }
-PARTS = ("forward", "detect", "startup", "training", "lenet", "loss")
+PARTS = ("forward", "int8", "detect", "startup", "training", "lenet", "loss")
 
 
 def find(pattern):
@@ -117,9 +117,7 @@ def forward():
             subprocess.run([pnnx, "net.onnx", "fp16=0"], cwd=scratch, capture_output=True)
         contenders = {
             "darkroast_forward": sys.executable,
-            "darkroast_auto": python_for("openvino")
-            and "mish" in Path(job["definition"]).read_text()
-            and sys.executable,
+            "darkroast_onnxruntime": sys.executable,
             "onnxruntime": sys.executable,
             **{peer: python_for(peer) for peer in ("opencv", "openvino", "ncnn")},
             **(
@@ -134,14 +132,27 @@ def forward():
     for threads, rows in ratios.items():
         for row in rows:
             peers = [ratio for name, ratio in row.items() if not name.startswith("darkroast")]
-            row["the fastest peer"] = min(peers) / min(row.get("darkroast_auto", 1), 1)
-        for peer in dict.fromkeys(
-            name for row in rows for name in row if not name.startswith("darkroast")
-        ):
+            row["the fastest peer"] = min(peers)
+        for peer in list(dict.fromkeys(name for row in rows for name in row))[1:]:
             values = [row[peer] for row in rows if peer in row]
             print(
                 f"against {peer}, {threads} threads: geometric mean {geometric_mean(values):.2f}x, "
                 f"least {min(values):.2f}x"
+            )
+
+
+def int8():
+    for name in "yolo-fastest-1.1", "yolov4-tiny", "resnet50":
+        job = prepare(name)[1] | {"picture": str(find("dog.jpg"))}
+        contenders = ["darkroast_forward", "darkroast_onnxruntime", "darkroast_int8"]
+        for threads in arguments.threads:
+            show(
+                f"{name}, {threads} threads",
+                compete(
+                    dict.fromkeys(contenders, sys.executable),
+                    job | {"threads": threads},
+                    arguments.rounds,
+                ),
             )
 
 

@@ -1,4 +1,4 @@
-"""Time and peak memory of checking, starting to train and scoring, at ten times the pictures.
+"""Time and memory of checking, starting to train, scoring and detecting, at ten times the pictures.
 
 python benchmarks/scaling.py [SMALL_COUNT]
 """
@@ -21,6 +21,7 @@ COMMANDS = [
     "check net.cfg list.txt",
     "train net.cfg --data list.txt",
     "eval net.cfg backup/net_final.weights --data tenth.txt",
+    "detect net.cfg backup/net_final.weights tenth",
 ]
 
 small, random, first = int(sys.argv[1]) if sys.argv[1:] else 10_000, np.random.default_rng(0), {}
@@ -33,6 +34,9 @@ with tempfile.TemporaryDirectory() as folder:
             Path(f"{index}.txt").write_text("0 .5 .5 .2 .2\n")
         for name, size in ("list.txt", count), ("tenth.txt", count // 10):
             Path(name).write_text("".join(f"{index}.jpg\n" for index in range(size)))
+        os.makedirs("tenth", exist_ok=True)
+        for index in range(start // 10, count // 10):
+            os.link(f"{index}.jpg", f"tenth/{index}.jpg")
         for command in COMMANDS:
             began = time.perf_counter()
             process = subprocess.Popen(

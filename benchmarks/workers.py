@@ -13,10 +13,11 @@ import time
 import numpy as np
 
 
-def darkroast_forward(job, x, engine="onnxruntime"):
+def darkroast_forward(job, x, **options):
+    sys.modules["openvino"] = None  # the base install
     import darkroast
 
-    net = darkroast.load(job["definition"], job["weights"], engine=engine, threads=job["threads"])
+    net = darkroast.load(job["definition"], job["weights"], threads=job["threads"], **options)
     return lambda: list(net.forward(x).values())
 
 
@@ -219,8 +220,14 @@ def paddle_loss(job, x):
     )
 
 
-def darkroast_auto(job, x):
-    return darkroast_forward(job, x, "auto")
+def darkroast_onnxruntime(job, x):
+    """What a machine gets that our kernels do not run on."""
+    return darkroast_forward(job, x, engine="onnxruntime")
+
+
+def darkroast_int8(job, x):
+    run = darkroast_forward(job, x, int8=[job["picture"]])
+    return lambda: run() and []  # it is not meant to agree
 
 
 def main():

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, Self, TypeAlias, TypeVar
 
 from llvmlite import ir
@@ -224,7 +224,7 @@ class Pointer(Term):
         )
 
 
-Held = TypeVar("Held", bound=Term)
+Held = TypeVar("Held", bound=Int | Vector)  # llvmlite 0.45 cannot spell a pointer to a pointer
 
 
 class Variable(Generic[Held]):
@@ -237,7 +237,7 @@ class Variable(Generic[Held]):
 
     @property
     def value(self) -> Held:
-        return type(self._initial)(self._initial.code, self._builder.load(self._slot))
+        return replace(self._initial, value=self._builder.load(self._slot))
 
     @value.setter
     def value(self, new: Held) -> None:

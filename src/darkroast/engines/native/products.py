@@ -36,11 +36,11 @@ class Lookahead:
     """Fetches what will be needed next from memory, a little in each round of the arithmetic."""
 
     def __init__(self, start: Pointer, pace: Int) -> None:
-        self._place, self._pace = start.code.variable(start), pace
+        self._start, self._pace, self._done = start, pace, start.code.variable(start.code.int(0))
 
     def advance(self) -> None:
-        self._place.value.prefetch()
-        self._place.value += self._pace
+        (self._start + self._done.value).prefetch()
+        self._done.value += self._pace
 
 
 def heights(code: Code, left: Int, rows: int) -> Iterator[int]:
