@@ -270,7 +270,7 @@ def lenet():
         job = {"solver": str(solver), "folder": str(scratch), "threads": threads}
         show(
             f"20 iterations of LeNet, {threads} threads",
-            compete(contenders, job, arguments.rounds, cwd=arguments.caffe_root),
+            compete(contenders, job, 3 * arguments.rounds, cwd=arguments.caffe_root),
         )
 
 

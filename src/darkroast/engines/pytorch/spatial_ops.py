@@ -62,6 +62,11 @@ def conv_transpose(
     return _TRANSPOSED[rank](x, weights, bias, strides, pads[:rank], 0, group, dilations)
 
 
+def _channels_last(gradient: Tensor | None) -> Tensor | None:
+    """From a dense layer it comes channels-first, and a pool would make its whole input's so."""
+    return None if gradient is None else gradient.contiguous(memory_format=torch.channels_last)
+
+
 @implements("MaxPool")
 def max_pool(
     x: Tensor, *, kernel_shape: list[int], strides: list[int], pads: list[int], outputs: int = 1
@@ -72,7 +77,10 @@ def max_pool(
     else:
         x, padding = _even_padding(x, pads, -torch.inf)
     if outputs == 1:
-        return F.max_pool2d(x, kernel_shape, strides, padding)
+        y = F.max_pool2d(x, kernel_shape, strides, padding)
+        if y.requires_grad and not y.is_contiguous() and not torch.compiler.is_compiling():
+            y.register_hook(_channels_last)
+        return y
     y, at = F.max_pool2d(x, kernel_shape, strides, padding, return_indices=True)
     row, column = at // x.shape[3] - pads[0] + padding[0], at % x.shape[3] - pads[1] + padding[1]
     plane = torch.arange(batch * channels, device=x.device).view(batch, channels, 1, 1)
