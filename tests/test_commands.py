@@ -29,6 +29,7 @@ from support import (
 import darkroast
 from darkroast.cli import shortcut
 from darkroast.cli.app import app
+from darkroast.cli.declaring import for_typer
 from darkroast.cli.options import with_loading_flags
 from darkroast.images import video
 
@@ -253,7 +254,7 @@ def test_a_train_test_definition_runs_without_its_database():
 def test_the_shortcut_reads_each_flag_as_typer_does(name):
     command, seen = with_loading_flags(shortcut.COMMANDS[name]), []
     app = typer.Typer()
-    app.command()(functools.wraps(command)(lambda **values: seen.append(values)))
+    app.command()(for_typer(functools.wraps(command)(lambda **values: seen.append(values))))
     taken = 0
     for parameter in inspect.signature(command).parameters:
         for value in [], ["7"], ["0.5"], ["-1"], ["--json"]:

@@ -6,7 +6,6 @@ import hashlib
 import io
 import os
 import re
-import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -157,7 +156,7 @@ def make_folder(path: PathLike) -> Path:
     folder = Path(path)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        probe = folder / f".{secrets.token_hex(4)}.part"
+        probe = folder / f".{os.urandom(4).hex()}.part"
         probe.touch()
         probe.unlink()
     except OSError as error:
@@ -169,7 +168,7 @@ def make_folder(path: PathLike) -> Path:
 def replacing(path: PathLike, *, durable: bool = True) -> Iterator[Path]:
     """Yield a scratch path that takes the final name only once the block has written it whole."""
     final = Path(path)
-    scratch = final.with_name(f".{final.name[:100]}.{secrets.token_hex(4)}.part")
+    scratch = final.with_name(f".{final.name[:100]}.{os.urandom(4).hex()}.part")
     try:
         final.parent.mkdir(parents=True, exist_ok=True)
         yield scratch

@@ -1,10 +1,12 @@
 """The commands, put together. Each imports what it needs when it runs, to start quickly."""
 
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 from darkroast.cli import datasets, describing, evaluating, output, porting, running, training
+from darkroast.cli.declaring import for_typer
 from darkroast.cli.options import with_loading_flags
 from darkroast.version import __version__
 
@@ -36,19 +38,23 @@ def _stand_in() -> None:
     """Never called: `main` hands these commands their arguments unparsed."""
 
 
-app.command(rich_help_panel="Run")(training.demo)
-app.command(rich_help_panel="Run")(with_loading_flags(describing.info))
-app.command(rich_help_panel="Run")(with_loading_flags(running.detect))
-app.command(rich_help_panel="Run")(with_loading_flags(running.classify))
-app.command(rich_help_panel="Run")(with_loading_flags(describing.time))
-app.command(rich_help_panel="Train")(datasets.new)
-app.command(rich_help_panel="Train")(datasets.check)
-app.command(rich_help_panel="Train")(datasets.anchors)
-app.command(rich_help_panel="Train")(training.train)
-app.command("eval", rich_help_panel="Train")(with_loading_flags(evaluating.evaluate))
-app.command(rich_help_panel="Port")(with_loading_flags(porting.dump))
-app.command(rich_help_panel="Port")(with_loading_flags(porting.diff))
-app.command(rich_help_panel="Port")(with_loading_flags(porting.convert))
+def _add(panel: str, command: Callable[..., None], name: str | None = None) -> None:
+    app.command(name, rich_help_panel=panel)(for_typer(command))
+
+
+_add("Run", training.demo)
+_add("Run", with_loading_flags(describing.info))
+_add("Run", with_loading_flags(running.detect))
+_add("Run", with_loading_flags(running.classify))
+_add("Run", with_loading_flags(describing.time))
+_add("Train", datasets.new)
+_add("Train", datasets.check)
+_add("Train", datasets.anchors)
+_add("Train", training.train)
+_add("Train", with_loading_flags(evaluating.evaluate), "eval")
+_add("Port", with_loading_flags(porting.dump))
+_add("Port", with_loading_flags(porting.diff))
+_add("Port", with_loading_flags(porting.convert))
 for _program in ("darknet", "caffe"):
     app.command(_program, rich_help_panel="Migrate", help=f"Stand in for the {_program} program.")(
         _stand_in

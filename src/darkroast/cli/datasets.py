@@ -3,9 +3,8 @@
 import os
 from typing import Annotated
 
-from typer import Argument, Exit, Option
-
 from darkroast.cli import output
+from darkroast.cli.declaring import Argument, Option
 from darkroast.cli.options import DataOption, JsonFlag
 from darkroast.errors import Error
 
@@ -125,7 +124,7 @@ def check(
                 f"{kind.remedy}"
             )
         output.result(f"\n{sum(finding.count for finding in findings.values())} problems found")
-    raise Exit(1 if findings else 0)
+    raise SystemExit(1 if findings else 0)
 
 
 def anchors(

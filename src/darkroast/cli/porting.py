@@ -5,9 +5,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Exit, Option
-
 from darkroast.cli import output
+from darkroast.cli.declaring import Argument, Option
 from darkroast.cli.options import (
     DefinitionArgument,
     JsonFlag,
@@ -143,7 +142,7 @@ def diff(
             ),
         )
         output.result("\n".join(["", *comparison.verdict()]))
-    raise Exit(0 if comparison.agrees else 1)
+    raise SystemExit(0 if comparison.agrees else 1)
 
 
 def _row_json(row: "Row") -> dict[str, Any]:
@@ -217,7 +216,7 @@ def convert(
         )
     except MismatchError as error:
         output.say(f"error: {error}")
-        raise Exit(1) from None
+        raise SystemExit(1) from None
     if json:
         output.print_json({"files": written, **details})
     else:

@@ -6,9 +6,8 @@ from itertools import tee
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Exit, Option
-
 from darkroast.cli import REFUSED, output
+from darkroast.cli.declaring import Argument, Option
 from darkroast.cli.options import DefinitionArgument, JsonFlag, Loading, WeightsArgument
 from darkroast.errors import Error
 
@@ -86,7 +85,7 @@ class _Sources:
         if json:
             output.print_json(entries)
         if self.failed:
-            raise Exit(REFUSED)
+            raise SystemExit(REFUSED)
 
 
 def detect(

@@ -1,5 +1,4 @@
-"""Running `detect` and `classify` without Typer's parser, which takes longer to start than they do
-to run a small network.
+"""Running `detect` and `classify` without Typer, which takes longer to start than a small net runs.
 
 Only a plain, correct command line is taken. Help, mistakes and all else are left to Typer.
 """
@@ -9,8 +8,6 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, get_args
-
-from typer import Exit
 
 from darkroast.cli import running
 from darkroast.cli.options import with_loading_flags
@@ -30,8 +27,6 @@ def try_running(arguments: Sequence[str]) -> None:
         return
     try:
         command(**values)
-    except Exit as stop:
-        sys.exit(stop.exit_code)
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
     except BrokenPipeError:  # as under `| head`; Python would complain as it flushes at exit

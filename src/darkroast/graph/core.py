@@ -14,7 +14,7 @@ from darkroast.graph.dims import Shape, example, examples, product
 from darkroast.graph.heads import Head
 
 Array: TypeAlias = NDArray[Any]
-Filler: TypeAlias = Callable[[tuple[int, ...], np.random.Generator], Array]
+Filler: TypeAlias = Callable[[tuple[int, ...], "np.random.Generator"], Array]  # slow to import
 
 # Operators of our own, for what only training needs. Only the PyTorch engine runs them.
 #   TrainingBatchNorm  normalises by batch statistics, and updates the stored ones in place

@@ -1,5 +1,6 @@
 """The values of a network's parameters, which every graph built from its definition shares."""
 
+import os
 import zlib
 from collections.abc import Iterable, Mapping
 from typing import Protocol
@@ -21,7 +22,7 @@ class Weights:
     """Arrays by key. One that nobody has set is filled when it is first read."""
 
     def __init__(self, seed: int | None = None) -> None:
-        self.seed = int(np.random.SeedSequence().generate_state(1)[0]) if seed is None else seed
+        self.seed = int.from_bytes(os.urandom(4)) if seed is None else seed
         self.params: dict[str, Param] = {}
         self.version = 0  # rises with every change, so that no engine runs stale values
         self.mirror: Mirror | None = None
