@@ -117,11 +117,9 @@ def _convolve(net: Builder, node: Node, m: int, batched: bool) -> Value:
         points = emit.matmul(
             net.constant(into), emit.reshape(emit.gather(x, picks.ravel(), 0), n, n, -1)
         )
-        y = _mix(
-            np.kron(back, back),
-            emit.matmul(emit.reshape(points, n * n, tiles, inputs), kernels),
-            outputs,
-        )
+        y = emit.matmul(emit.reshape(points, n * n, tiles, inputs), kernels)
+        y = emit.reshape(_mix(back, y, outputs), m, n, -1)
+        y = emit.reshape(emit.matmul(net.constant(back), y), -1, outputs)
     else:
         matrices, mixed = net.graph.constants[kernels.name], []
         for i in range(n):
