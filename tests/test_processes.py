@@ -93,7 +93,10 @@ def test_two_ranks_on_half_batches_equal_one_on_whole_ones(project):
 
 
 DIES_ONCE = """
-import os, time
+import atexit, os, pathlib, time
+names = lambda: [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+look = lambda: print(f"exchange threads: {any('gloo' in name for name in names())}", flush=True)
+atexit.register(lambda: attempt and look())
 import darkroast
 
 rank, attempt = int(os.environ["RANK"]), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
@@ -108,37 +111,19 @@ if attempt == 0:
     if rank == 1:
         os._exit(9)
 solver.solve()
+import torch.distributed.nn
+look()
 """
 
 
-def test_one_restart_is_enough_after_a_worker_dies():
+def test_one_restart_is_enough_after_a_worker_dies_and_the_end_is_clean():
     caffe_run(4)
     launch = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2
     log = python(*launch, "--max-restarts", 1, write("job.py", DIES_ONCE))
     assert log.stdout.count("attempt 1 starts at") == 2 and "1 starts at 0" not in log.stdout
     assert Path("s_iter_3.caffemodel").exists()
-
-
-LISTS_ITS_THREADS = """
-import atexit, pathlib
-names = lambda: [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
-count = lambda: print("gloo threads:", any("gloo" in name for name in names()), flush=True)
-atexit.register(count)
-import darkroast
-
-solver = darkroast.Solver("net.cfg", data="obj.data")
-solver.solve()
-import torch.distributed.nn
-count()
-"""
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_no_exchange_thread_outlives_python():
-    darknet_run(4)
-    launch = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2
-    log = python(*launch, write("job.py", LISTS_ITS_THREADS))
-    assert log.stdout.count("True") == log.stdout.count("False") == 2
+    if sys.platform == "linux":  # a thread that outlived Python would sometimes abort the process
+        assert log.stdout.count("threads: True") == log.stdout.count("threads: False") == 2
 
 
 def test_killed_training_resumes():

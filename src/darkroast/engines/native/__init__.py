@@ -18,9 +18,9 @@ def obstacle() -> str | None:
         import llvmlite.binding as llvm
 
         llvm.check_jit_execution()
-    except (ImportError, OSError) as error:
+        features = llvm.get_host_cpu_features()
+    except (ImportError, OSError, RuntimeError) as error:
         return f"llvmlite does not work: {error}"
     if llvm.llvm_version_info < (20,):
         return "it needs llvmlite 0.45 or later"
-    features = llvm.get_host_cpu_features()
-    return None if features["avx2"] and features["fma"] else "it needs a CPU with AVX2"
+    return None if features.get("avx2") and features.get("fma") else "it needs a CPU with AVX2"

@@ -44,7 +44,7 @@ class Compiler:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         features = llvm.get_host_cpu_features()
-        self.lanes = 16 if features["avx512f"] else 8
+        self.lanes = 16 if features.get("avx512f") else 8
         self._cpu = {"cpu": llvm.get_host_cpu_name(), "features": features.flatten()}
         self._machine = self._new_machine()
         # An engine takes its machine over, so it gets one of its own.
