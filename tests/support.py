@@ -17,11 +17,13 @@ from PIL import Image
 
 import darkroast
 from darkroast.cli import main
-from darkroast.engines.native import obstacle
+from darkroast.engines.native import unsupported_reason
 
 REFERENCE = Path(__file__).parent / "reference"
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-needs_native = pytest.mark.skipif(bool(obstacle()), reason=f"the native engine: {obstacle()}")
+needs_native = pytest.mark.skipif(
+    bool(unsupported_reason()), reason=f"the native engine: {unsupported_reason()}"
+)
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 ENGINES = [
     *(pytest.param({"engine": name}, id=name) for name in ("onnxruntime", "torch", "openvino")),

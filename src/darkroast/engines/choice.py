@@ -36,7 +36,7 @@ def checked(options: EngineOptions) -> EngineOptions:
         from darkroast.engines.pytorch.devices import find_device
 
         find_device(options.device)
-    if options.engine == "native" and (reason := native.obstacle()):
+    if options.engine == "native" and (reason := native.unsupported_reason()):
         raise Error(f"the native engine cannot run here: {reason}", hint="leave the engine out")
     if options.engine == "openvino":
         from darkroast.engines.openvino import import_openvino
@@ -78,7 +78,7 @@ def suits_native(graph: Graph, options: EngineOptions) -> bool:
     if options.engine != "auto" or options.calibration or options.optimize == "none":
         return options.engine == "native"
     work = sum(graph.flops(node) for node in graph.nodes if node.op == "Conv")
-    return work >= _FLOPS_FOR_NATIVE and native.obstacle() is None
+    return work >= _FLOPS_FOR_NATIVE and native.unsupported_reason() is None
 
 
 def _suits_openvino(graph: Graph, options: EngineOptions) -> bool:

@@ -10,7 +10,7 @@ from functools import cache
 
 
 @cache
-def obstacle() -> str | None:
+def unsupported_reason() -> str | None:
     """Why the engine cannot run here, if it cannot."""
     if sys.platform != "linux" or platform.machine() != "x86_64":
         return "it runs only on Linux, on x86-64"
