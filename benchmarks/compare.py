@@ -23,7 +23,7 @@ from contest import compete, environment, interpreter_for, show
 from PIL import Image
 
 import darkroast
-from darkroast.network.network import model_of
+from darkroast.network.network import session_of
 from darkroast.tasks.timing import median_seconds
 
 NETS = {
@@ -59,7 +59,7 @@ def prepare(name, batch=1):
     )
     (definition := scratch / f"net{source.suffix}").write_text(text.replace("dim: 10 ", "dim: 1 "))
     net, random = darkroast.load(definition), np.random.default_rng(0)
-    model = model_of(net)
+    model = session_of(net)
     for key, param in model.graph.params.items():
         if param.role == "weights":
             model.weights[key] = random.standard_normal(param.shape, np.float32) * (

@@ -9,21 +9,21 @@ import darkroast
 from darkroast import ops
 from darkroast.engines.pytorch.program import Program
 from darkroast.losses.heads import head_gradient, values_needed
-from darkroast.network.network import model_of
+from darkroast.network.network import session_of
 from darkroast.passes.structure import select
 
 META = torch.device("meta")
 
 
 def head_results(case, recorded, device):
-    model = model_of(darkroast.load("net.cfg", "net.weights", dialect=case.meta["program"]))
+    session = session_of(darkroast.load("net.cfg", "net.weights", dialect=case.meta["program"]))
     x = recorded["input"]
-    graph = model.graph_for({"input": x.shape}, training=True, deltas=True)
+    graph = session.graph_for({"input": x.shape}, training=True, deltas=True)
     program = Program(
         select(graph, [value for head in graph.heads for value in values_needed(head)]), device
     )
     params = {
-        key: torch.tensor(model.weights[key], device=device, requires_grad=not p.is_statistic)
+        key: torch.tensor(session.weights[key], device=device, requires_grad=not p.is_statistic)
         for key, p in graph.params.items()
     }
     values = program({**params, "input": torch.tensor(x, device=device)})

@@ -14,7 +14,7 @@ import darkroast
 from darkroast.engines.native import jit, resizing, runner, winograd
 from darkroast.engines.native.transforms import Form
 from darkroast.images import fitting
-from darkroast.network.network import model_of
+from darkroast.network.network import session_of
 
 pytestmark = needs_native
 
@@ -177,7 +177,7 @@ def test_other_layers_take_turns_with_the_kernels():
         "route layers=-1,3",
     )
     net = check(cfg(*sections), (2, 3, 8, 8), outputs=["0", "1", "6"])
-    model = model_of(net)
+    model = session_of(net)
     stages, _ = runner.split(model.graph, model.weights)
     assert [stage.is_native for stage in stages].count(True) == 3
 

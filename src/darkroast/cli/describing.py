@@ -27,9 +27,9 @@ def info(
         sum(layer.parameters for layer in net.layers),
         sum(layer.flops for layer in net.layers),
     )
-    from darkroast.network.network import model_of
+    from darkroast.network.network import session_of
 
-    inputs = model_of(net).definition.input_shapes
+    inputs = session_of(net).definition.input_shapes
     if json:
         output.print_json(
             {
@@ -88,11 +88,11 @@ def time(
 
     Example: `darkroast time yolov4-tiny.cfg --threads 1`
     """
-    from darkroast.network.network import model_of
+    from darkroast.network.network import session_of
     from darkroast.tasks.timing import time_layers
 
     net = loading.load(definition, weights)
-    timing = time_layers(model_of(net), repeats, backward=backward)
+    timing = time_layers(session_of(net), repeats, backward=backward)
     total = sum(timing.forward.values()) + sum(timing.backward.values())
     rows = [
         {

@@ -10,7 +10,7 @@ from darkroast.cli.options import DataOption, DefinitionArgument, JsonFlag, Load
 from darkroast.errors import Error
 
 if TYPE_CHECKING:
-    from darkroast.network.model import Model
+    from darkroast.network.session import Session
     from darkroast.tasks.check import Dataset
 
 
@@ -35,21 +35,21 @@ def evaluate(
 
     Example: `darkroast eval net.cfg backup/net_final.weights --data obj.data --protocol coco`
     """
-    from darkroast.network.network import model_of
+    from darkroast.network.network import session_of
     from darkroast.tasks.check import read_validation
     from darkroast.tasks.evaluate import score_classifier
 
     if data is None:
         document = _run_test_nets(loading, definition, weights, iterations, json)
     else:
-        model = model_of(loading.load(definition, weights))
-        dataset = read_validation(data, model)
+        session = session_of(loading.load(definition, weights))
+        dataset = read_validation(data, session)
         if dataset.is_detection:
-            document = _score_detector(model, dataset, protocol, iou, out, json)
+            document = _score_detector(session, dataset, protocol, iou, out, json)
         else:
             document = {
                 "protocol": "top-k",
-                **score_classifier(model, dataset.splits["valid"], output.track),
+                **score_classifier(session, dataset.splits["valid"], output.track),
             }
             if not json:
                 output.result(
@@ -61,7 +61,7 @@ def evaluate(
 
 
 def _score_detector(
-    model: "Model", dataset: "Dataset", protocol: str, iou: float, out: str | None, json: bool
+    session: "Session", dataset: "Dataset", protocol: str, iou: float, out: str | None, json: bool
 ) -> dict[str, Any]:
     from darkroast import files
     from darkroast.tasks.evaluate import score_detector
@@ -69,7 +69,7 @@ def _score_detector(
     samples = dataset.splits["valid"]
     if out:
         files.make_folder(out)
-    score = score_detector(model, samples, protocol, overlap=iou, track=output.track)
+    score = score_detector(session, samples, protocol, overlap=iou, track=output.track)
     rows = [
         (name, ranking.truths, ap)
         for name, ranking, ap in zip(dataset.names, score.rankings, score.ap)
@@ -101,31 +101,31 @@ def _run_test_nets(
 ) -> dict[str, Any]:
     import numpy as np
 
-    from darkroast.network.network import model_of
+    from darkroast.network.network import session_of
     from darkroast.tasks.evaluate import mean_of_passes, test_passes
     from darkroast.tasks.test_nets import open_test_nets
 
     options = {"engine": loading.engine, "device": loading.device, "threads": loading.threads}
     nets = open_test_nets(definition, weights, allow_python=loading.allow_python, **options)
-    nets = nets or [(model_of(loading.load(definition, weights)), 50)]
+    nets = nets or [(session_of(loading.load(definition, weights)), 50)]
     if not nets[0][0].definition.sources:
         raise Error("has no data to be scored on", where=definition, hint="pass --data")
     if iterations is not None and iterations < 1:
         raise Error(f"--iterations is {iterations}, but at least 1 is needed")
     results = []
-    for index, (model, passes) in enumerate(nets):
-        scores, loss = mean_of_passes(test_passes(model, iterations or passes))
-        results.append({"outputs": scores, "loss": loss, **_accuracies(model, scores)})
+    for index, (session, passes) in enumerate(nets):
+        scores, loss = mean_of_passes(test_passes(session, iterations or passes))
+        results.append({"outputs": scores, "loss": loss, **_accuracies(session, scores)})
         for name, value in scores.items() if not json else ():
             shown = np.array2string(np.asarray(value), precision=6, threshold=20)
             output.result(f"{f'test net {index}: ' * (len(nets) > 1)}{name} = {shown}")
     return {"protocol": "caffe", **results[0], "test_nets": results}
 
 
-def _accuracies(model: "Model", scores: dict[str, Any]) -> dict[str, Any]:
+def _accuracies(session: "Session", scores: dict[str, Any]) -> dict[str, Any]:
     layers = [
         layer
-        for layer in getattr(model.definition, "layers", ())
+        for layer in getattr(session.definition, "layers", ())
         if layer.type == "Accuracy" and layer.top
     ]
     return {

@@ -104,9 +104,9 @@ class Loading:
         network = load(definition, weights, **(asdict(self) | parsed))
         if self.int8:
             from darkroast.network.int8 import describe_cost
-            from darkroast.network.network import model_of
+            from darkroast.network.network import session_of
 
-            output.say(describe_cost(model_of(network)))
+            output.say(describe_cost(session_of(network)))
         return network
 
     def _input_shapes(self) -> dict[str | None, list[int]] | None:

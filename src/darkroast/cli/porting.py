@@ -17,7 +17,7 @@ from darkroast.cli.options import (
 from darkroast.errors import Error, one_of
 
 if TYPE_CHECKING:
-    from darkroast.network.model import Model
+    from darkroast.network.session import Session
     from darkroast.porting.diff import Row
 
 
@@ -54,16 +54,16 @@ def dump(
 
     Example: `darkroast dump yolov3-tiny.cfg yolov3-tiny.weights dog.jpg --out reference`
     """
-    from darkroast.network.network import model_of
+    from darkroast.network.network import session_of
     from darkroast.porting import dump as dumping
     from darkroast.porting.inputs import read_input
 
-    model = model_of(loading.load(definition, weights))
+    session = session_of(loading.load(definition, weights))
     fold = one_of("--batch-norm", batch_norm, ("raw", "folded")) == "folded"
     options = dumping.DumpOptions(
         format, digits, nhwc, split_commas(layers), params, fold, taps, gradients
     )
-    manifest = dumping.dump(model, read_input(model, source), out, options)
+    manifest = dumping.dump(session, read_input(session, source), out, options)
     if json:
         output.print_json(manifest)
     else:
@@ -96,14 +96,14 @@ def diff(
     report.html`
     """
     from darkroast import files
-    from darkroast.network.network import model_of
+    from darkroast.network.network import session_of
     from darkroast.porting.diff import compare
     from darkroast.porting.dump_folders import DumpFolder
     from darkroast.porting.report import render, status
 
     if bool(model) != bool(weights):
         raise Error("--model and --weights go together", hint="give both, or neither")
-    network = model_of(loading.load(model, weights)) if model else None
+    network = session_of(loading.load(model, weights)) if model else None
     comparison = compare(DumpFolder(a, nhwc=nhwc), DumpFolder(b, nhwc=nhwc), network, tolerance)
     if html:
         files.write_text(html, render(comparison, f"{a} against {b}"))
@@ -188,7 +188,7 @@ def convert(
     coco.names`
     """
     from darkroast.network.export import ExportOptions
-    from darkroast.network.network import model_of
+    from darkroast.network.network import session_of
     from darkroast.network.proof import MismatchError
 
     suffix = Path(out).suffix.lower()
@@ -201,7 +201,7 @@ def convert(
     if suffix == ".prototxt" and (fp16 or heads != "raw" or loading.int8):
         raise Error("--fp16, --int8 and --heads are for ONNX", where=out)
     written = [out] if suffix == ".onnx" else [out, str(Path(out).with_suffix(".caffemodel"))]
-    model = model_of(loading.load(definition, weights))
+    session = session_of(loading.load(definition, weights))
     if any(
         os.path.exists(path) and os.path.samefile(path, source)
         for path in written
@@ -210,9 +210,9 @@ def convert(
         raise Error("would overwrite the source", where=out, hint="choose another name")
     try:
         details = (
-            _to_onnx(model, out, ExportOptions(heads, dynamic, fp16, threshold, nms))
+            _to_onnx(session, out, ExportOptions(heads, dynamic, fp16, threshold, nms))
             if suffix == ".onnx"
-            else _to_caffe(model, out, fold)
+            else _to_caffe(session, out, fold)
         )
     except MismatchError as error:
         output.say(f"error: {error}")
@@ -228,17 +228,17 @@ def convert(
             output.result(f"{key.replace('_', ' ')}: {', '.join(items) or 'none'}")
 
 
-def _to_onnx(model: "Model", out: str, options: Any) -> dict[str, Any]:
+def _to_onnx(session: "Session", out: str, options: Any) -> dict[str, Any]:
     from darkroast.graph.dims import describe
     from darkroast.network.export import export_onnx
 
-    result = export_onnx(model, out, options)
+    result = export_onnx(session, out, options)
     sizes = [" ".join(map(describe, shapes.values())) for shapes in result.proved_at]
     return {"max_error": result.error, "proved_at": sizes, "dynamic_axes": result.open_axes}
 
 
-def _to_caffe(model: "Model", out: str, fold: bool) -> dict[str, Any]:
+def _to_caffe(session: "Session", out: str, fold: bool) -> dict[str, Any]:
     from darkroast.porting.to_caffe import convert_to_caffe
 
-    error, blobs = convert_to_caffe(model, out, fold=fold)
+    error, blobs = convert_to_caffe(session, out, fold=fold)
     return {"max_error": error, "outputs": list(blobs.values())}

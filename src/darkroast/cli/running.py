@@ -12,9 +12,9 @@ from darkroast.cli.options import DefinitionArgument, JsonFlag, Loading, Weights
 from darkroast.errors import Error
 
 if TYPE_CHECKING:
-    from darkroast.network.model import Model
     from darkroast.network.pictures import Prepared
     from darkroast.network.results import Detections
+    from darkroast.network.session import Session
 
 _PICTURES_WORTH_OPTIMISING_FOR = 8
 
@@ -40,11 +40,11 @@ class _Sources:
             else:
                 self.report(Error("holds no picture", where=argument))
 
-    def load(self, loading: Loading, definition: str, weights: str) -> "Model":
-        from darkroast.network.network import model_of
+    def load(self, loading: Loading, definition: str, weights: str) -> "Session":
+        from darkroast.network.network import session_of
 
         is_brief = len(self.pictures) < _PICTURES_WORTH_OPTIMISING_FOR and not self.videos
-        return model_of(
+        return session_of(
             loading.load(definition, weights, optimize="startup" if is_brief else "speed")
         )
 
@@ -52,13 +52,13 @@ class _Sources:
         self.failed = True
         output.say(f"error: {error}")
 
-    def prepared(self, model: "Model") -> Iterator[tuple[str, "Prepared"]]:
+    def prepared(self, session: "Session") -> Iterator[tuple[str, "Prepared"]]:
         from darkroast.data.prefetch import map_ahead
         from darkroast.network.pictures import prepare_picture
 
         def attempt(path: str) -> "Prepared | Error":
             try:
-                return prepare_picture(model, path)
+                return prepare_picture(session, path)
             except Error as error:
                 if error.where != path:
                     raise
@@ -113,7 +113,7 @@ def detect(
     from darkroast.tasks.video import detect_in_video
 
     inputs, entries = _Sources(sources), []
-    model = inputs.load(loading, definition, weights)
+    session = inputs.load(loading, definition, weights)
     if out:
         files.make_folder(out)
 
@@ -138,9 +138,9 @@ def detect(
                 f"  {name:{width}}  {score:.2f} {''.join(f'{edge:7.1f}' for edge in box)}"
             )
 
-    labels, items = tee(inputs.prepared(model))
+    labels, items = tee(inputs.prepared(session))
     for found, (path, _) in zip(
-        detect_all(model, (item for _, item in items), threshold, nms), labels
+        detect_all(session, (item for _, item in items), threshold, nms), labels
     ):
         record(path, found)
         if out:
@@ -148,7 +148,7 @@ def detect(
     for path in inputs.videos:
         try:
             target = inputs.target(path, out, ".mp4") if out else None
-            for frame, found in enumerate(detect_in_video(model, path, target, threshold, nms)):
+            for frame, found in enumerate(detect_in_video(session, path, target, threshold, nms)):
                 record(path, found, frame)
         except Error as error:
             inputs.report(error)
@@ -173,11 +173,11 @@ def classify(
     from darkroast.network.pictures import classify_all
 
     inputs, entries = _Sources(sources), []
-    model = inputs.load(loading, definition, weights)
+    session = inputs.load(loading, definition, weights)
     for path in inputs.videos:
         inputs.report(Error("is a video, but classify takes pictures", where=path))
-    labels, items = tee(inputs.prepared(model))
-    for best, (path, _) in zip(classify_all(model, (item for _, item in items), top), labels):
+    labels, items = tee(inputs.prepared(session))
+    for best, (path, _) in zip(classify_all(session, (item for _, item in items), top), labels):
         rows = list(zip(best.classes.tolist(), best.names, best.scores.tolist()))
         if json:
             entries.append(

@@ -18,9 +18,9 @@ from darkroast.graph.builder import Builder
 from darkroast.graph.core import TORCH_ONLY, Array, Graph
 from darkroast.graph.dims import FixedSizeError, Shape, open_axis
 from darkroast.graph.serialise import to_half_precision, to_onnx, validate
-from darkroast.network.model import Model, Shapes
 from darkroast.network.pictures import box_heads
 from darkroast.network.proof import TOLERANCE, MismatchError, largest_error, sample_inputs
+from darkroast.network.session import Session, Shapes
 from darkroast.passes.folding import fold_affine, fold_constants
 from darkroast.passes.structure import (
     bind,
@@ -54,35 +54,35 @@ class Exported:
 
 
 def export_onnx(
-    model: Model, path: files.PathLike, options: ExportOptions | None = None
+    session: Session, path: files.PathLike, options: ExportOptions | None = None
 ) -> Exported:
-    proto, result = proved_model(model, options or ExportOptions())
+    proto, result = proved_model(session, options or ExportOptions())
     with files.writing(path) as file:
         file.write(proto.SerializeToString())
     return result
 
 
-def proved_model(model: Model, options: ExportOptions) -> tuple[Any, Exported]:
+def proved_model(session: Session, options: ExportOptions) -> tuple[Any, Exported]:
     """The most flexible export that passes its proof."""
-    _check(model, options)
-    labels = {top for tops in model.data_tops for top in tops[1:]}
+    _check(session, options)
+    labels = {top for tops in session.data_tops for top in tops[1:]}
     declared = {
-        name: shape for name, shape in model.definition.input_shapes.items() if name not in labels
+        name: shape for name, shape in session.definition.input_shapes.items() if name not in labels
     }
-    for axes, second in _flexibilities(model, declared) if options.dynamic else ():
+    for axes, second in _flexibilities(session, declared) if options.dynamic else ():
         try:
-            return _attempt(model, options, axes, [declared, second])
+            return _attempt(session, options, axes, [declared, second])
         except (FixedSizeError, MismatchError):
             continue
-    return _attempt(model, options, (), [declared])
+    return _attempt(session, options, (), [declared])
 
 
-def _check(model: Model, options: ExportOptions) -> None:
-    graph, heads = model.graph, box_heads(model.graph)
+def _check(session: Session, options: ExportOptions) -> None:
+    graph, heads = session.graph, box_heads(session.graph)
     if one_of("heads", options.heads, HEADS) != "raw" and not heads:
         raise Error(
             f"has no Darknet detection head to export as {options.heads}",
-            where=model.definition.path,
+            where=session.definition.path,
         )
     if special := next((node for node in graph.all_nodes() if node.op in TORCH_ONLY), None):
         raise Error(
@@ -93,7 +93,7 @@ def _check(model: Model, options: ExportOptions) -> None:
         4 * sum(p.size for p in graph.params.values()),
         limits.CAFFEMODEL_BYTES,
         "bytes of weights",
-        model.definition.path,
+        session.definition.path,
     )
     if options.heads == "nms" and heads[-1].suppression.distance_power:
         warn(
@@ -103,18 +103,18 @@ def _check(model: Model, options: ExportOptions) -> None:
         )
 
 
-def _flexibilities(model: Model, declared: Shapes) -> Iterator[tuple[tuple[int, ...], Shapes]]:
+def _flexibilities(session: Session, declared: Shapes) -> Iterator[tuple[tuple[int, ...], Shapes]]:
     """Axes that could stay open, each with other input shapes that the network really accepts."""
 
     def accepted(shapes: Shapes) -> bool:
         try:
             with warnings.catch_warnings(action="ignore", category=Notice):
-                return bool(model.graph_for(shapes))
+                return bool(session.graph_for(shapes))
         except Error:
             return False
 
     if (
-        model.graph.states
+        session.graph.states
         or not declared
         or len({shape[:1] for shape in declared.values()} - {()}) != 1
     ):
@@ -134,38 +134,38 @@ def _flexibilities(model: Model, declared: Shapes) -> Iterator[tuple[tuple[int, 
 
 
 def _attempt(
-    model: Model, options: ExportOptions, axes: tuple[int, ...], sizes: list[Shapes]
+    session: Session, options: ExportOptions, axes: tuple[int, ...], sizes: list[Shapes]
 ) -> tuple[Any, Exported]:
     shapes: dict[str, Shape] = {}
-    for name, shape in model.definition.input_shapes.items():
+    for name, shape in session.definition.input_shapes.items():
         shapes[name] = tuple(
             open_axis(name, a, n, _LABELS[a]) if a in axes else n for a, n in enumerate(shape)
         )
-    graph = _with_outputs(model, model.definition.build(shapes), list(sizes[0]), options)
-    proto = _serialised(model, graph)
-    error = _prove(model, proto, options, sizes, TOLERANCE)
+    graph = _with_outputs(session, session.definition.build(shapes), list(sizes[0]), options)
+    proto = _serialised(session, graph)
+    error = _prove(session, proto, options, sizes, TOLERANCE)
     if options.fp16:
         proto = to_half_precision(proto, _in_full_precision(graph))
         # Rounding may change which boxes survive, so the proof is of what NMS is given.
-        stable = _serialised(model, _before_selection(graph))
+        stable = _serialised(session, _before_selection(graph))
         error = _prove(
-            model,
+            session,
             to_half_precision(stable, _in_full_precision(graph)),
             options,
             sizes,
             _HALF_TOLERANCE,
             stable=True,
         )
-    if calibration := model.options.calibration:
-        proto = _in_8_bits(model, graph, options, calibration)
+    if calibration := session.options.calibration:
+        proto = _in_8_bits(session, graph, options, calibration)
     validate(proto)
-    for key, value in _metadata(model, options).items():
+    for key, value in _metadata(session, options).items():
         proto.metadata_props.add(key=key, value=json.dumps(value))
     return proto, Exported(error, tuple(_LABELS[axis] for axis in axes), sizes)
 
 
 def _in_8_bits(
-    model: Model,
+    session: Session,
     graph: Graph,
     options: ExportOptions,
     calibration: Callable[[Graph], Iterable[Mapping[str, Array]]],
@@ -175,12 +175,14 @@ def _in_8_bits(
         raise Error("fp16 and int8 were both asked for", hint="choose one")
     names = {value: name for name, value in graph.inputs.items()}
     samples = ({names[value]: x for value, x in sample.items()} for sample in calibration(graph))
-    return quantise(_serialised(model, graph, fold=True), samples)
+    return quantise(_serialised(session, graph, fold=True), samples)
 
 
-def _with_outputs(model: Model, graph: Graph, inputs: list[str], options: ExportOptions) -> Graph:
+def _with_outputs(
+    session: Session, graph: Graph, inputs: list[str], options: ExportOptions
+) -> Graph:
     net, heads = Builder(graph), box_heads(graph)
-    outputs = model.outputs_for(graph, [graph.inputs[name] for name in inputs])
+    outputs = session.outputs_for(graph, [graph.inputs[name] for name in inputs])
     if options.heads == "logits":
         outputs = {graph.layers[int(head.layer)].inputs[0].name: head.source for head in heads}
     elif options.heads != "raw":
@@ -256,9 +258,9 @@ def _in_full_precision(graph: Graph) -> list[str]:
     ]
 
 
-def _serialised(model: Model, graph: Graph, *, fold: bool = False) -> Any:
+def _serialised(session: Session, graph: Graph, *, fold: bool = False) -> Any:
     graph = distinct_outputs(
-        fold_constants(drop_identities(drop_gradients(bind(prune(graph), model.weights))))
+        fold_constants(drop_identities(drop_gradients(bind(prune(graph), session.weights))))
     )
     graph = fold_affine(graph) if fold else graph
     taken = {*graph.inputs, *graph.types}
@@ -277,7 +279,7 @@ def _serialised(model: Model, graph: Graph, *, fold: bool = False) -> Any:
 
 
 def _prove(
-    model: Model,
+    session: Session,
     proto: Any,
     options: ExportOptions,
     sizes: list[Shapes],
@@ -285,18 +287,18 @@ def _prove(
     *,
     stable: bool = False,
 ) -> float:
-    source, errors = Model(model.definition, model.weights, model.options), []
+    source, errors = Session(session.definition, session.weights, session.options), []
     for shapes in sizes:
         graph = _with_outputs(source, source.graph_for(shapes), list(shapes), options)
         graph = _before_selection(graph) if stable else graph
-        feeds = sample_inputs(model, graph, [name for name in shapes if name in graph.inputs])
+        feeds = sample_inputs(session, graph, [name for name in shapes if name in graph.inputs])
         inputs = {**source.states_for(graph), **feeds}
         values = source.run(graph, graph.outputs.values(), inputs, plain=True)
         try:
-            session = open_session(proto.SerializeToString(), session_options(model.options))
-            results = session.run(
+            runtime = open_session(proto.SerializeToString(), session_options(session.options))
+            results = runtime.run(
                 None,
-                {entry.name: inputs[graph.inputs[entry.name]] for entry in session.get_inputs()},
+                {entry.name: inputs[graph.inputs[entry.name]] for entry in runtime.get_inputs()},
             )
         except Exception as error:
             raise MismatchError(f"ONNX Runtime cannot run the converted model: {error}") from error
@@ -305,16 +307,17 @@ def _prove(
     return max(errors)
 
 
-def _metadata(model: Model, options: ExportOptions) -> Mapping[str, Any]:
+def _metadata(session: Session, options: ExportOptions) -> Mapping[str, Any]:
     try:
-        preparation = model.preparation
+        preparation = session.preparation
     except Error:  # the definition names a mean file that is not here
         preparation = replace(
-            model.definition.preparation(model.graph, with_mean=False), **model.pictures.changes
+            session.definition.preparation(session.graph, with_mean=False),
+            **session.pictures.changes,
         )
         warn(
             "the mean file is missing, so the metadata has no mean",
-            where=model.definition.path,
+            where=session.definition.path,
             hint="pass --mean",
         )
     mean = preparation.mean
@@ -322,9 +325,9 @@ def _metadata(model: Model, options: ExportOptions) -> Mapping[str, Any]:
         "darkroast": {
             "version": METADATA_VERSION,
             "heads": options.heads,
-            "dialect": model.definition.dialect,
+            "dialect": session.definition.dialect,
         },
-        "names": list(model.pictures.names or ()),
+        "names": list(session.pictures.names or ()),
         "preprocessing": {
             "fit": preparation.fit,
             "resize": "bilinear, corners aligned"

@@ -12,13 +12,13 @@ from darkroast.engines.pytorch.runner import Tensors, changes_weights, to_array,
 from darkroast.errors import Error
 from darkroast.graph.core import Array, Graph
 from darkroast.graph.dims import describe
-from darkroast.network.model import Model
 from darkroast.network.results import Gradients
+from darkroast.network.session import Session
 from darkroast.passes.structure import select
 
 
 def value_gradients(
-    model: Model,
+    session: Session,
     graph: Graph,
     feeds: Mapping[str, Array],
     seeds: Mapping[str, Any],
@@ -30,19 +30,19 @@ def value_gradients(
 
     Without `advance`, recurrent states and batch statistics stay as they were.
     """
-    device = find_device(model.options.device)
+    device = find_device(session.options.device)
     part = select(graph, [*wanted, *seeds, *(s.final for s in graph.states if advance)], feeds)
     if absent := [
         name for name, value in graph.inputs.items() if value in part.inputs and value not in feeds
     ]:
         raise Error(
-            f"needs the input {absent[0]}, which was not given", where=model.definition.path
+            f"needs the input {absent[0]}, which was not given", where=session.definition.path
         )
     leaves = {
         name: to_tensor(x, device).detach()
-        for name, x in {**model.states_for(graph), **feeds}.items()
+        for name, x in {**session.states_for(graph), **feeds}.items()
     }
-    for key, tensor in Tensors.of(model.weights, device).take(graph.params).items():
+    for key, tensor in Tensors.of(session.weights, device).take(graph.params).items():
         leaves[key] = (
             tensor.detach() if advance or not graph.params[key].is_statistic else tensor.clone()
         )
@@ -70,9 +70,9 @@ def value_gradients(
                 )
             )
     if advance:
-        model.states |= {state.initial: to_array(values[state.final]) for state in graph.states}
+        session.states |= {state.initial: to_array(values[state.final]) for state in graph.states}
         if changes_weights(part):
-            model.weights.touch()
+            session.weights.touch()
     known = upstream | {name: gradient for name, gradient in found.items() if gradient is not None}
     gradients = {
         name: to_array(known[name]).copy()
@@ -92,9 +92,9 @@ def _seed(value: torch.Tensor, seed: Any) -> torch.Tensor:
     )
 
 
-def backward(model: Model, x: Any, seeds: Any) -> Gradients:
-    graph, feeds = model.setting(x)
-    layers = [graph.layers[index] for index in model.reachable(graph, feeds)]
+def backward(session: Session, x: Any, seeds: Any) -> Gradients:
+    graph, feeds = session.setting(x)
+    layers = [graph.layers[index] for index in session.reachable(graph, feeds)]
     first_values = {port.name: port.value for layer in layers[::-1] for port in layer.outputs}
     first_values |= {name: value for name, value in graph.inputs.items() if value in feeds}
     made = {port.value for layer in layers for port in layer.outputs}
@@ -102,15 +102,15 @@ def backward(model: Model, x: Any, seeds: Any) -> Gradients:
     if seeds is None and not losses:
         raise Error(
             "has no loss to start a backward pass from",
-            where=model.definition.path,
+            where=session.definition.path,
             hint="pass seeds={output name: its gradient}",
         )
     if seeds is not None and not isinstance(seeds, Mapping):
-        seeds = {next(iter(model.outputs_for(graph, feeds))): seeds}
+        seeds = {next(iter(session.outputs_for(graph, feeds))): seeds}
     seeded = (
         {
             value: seeds[name]
-            for name, value in zip(seeds, model.values_named(graph, seeds).values())
+            for name, value in zip(seeds, session.values_named(graph, seeds).values())
         }
         if seeds
         else {}
@@ -120,7 +120,7 @@ def backward(model: Model, x: Any, seeds: Any) -> Gradients:
         for value in first_values.values()
         if value in feeds or value not in graph.inputs.values()
     ]
-    values, gradients = value_gradients(model, graph, feeds, losses | seeded, wanted)
+    values, gradients = value_gradients(session, graph, feeds, losses | seeded, wanted)
     return Gradients(
         loss=float(sum(weight * values[value].sum() for value, weight in losses.items())),
         blobs={

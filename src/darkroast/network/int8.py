@@ -13,7 +13,7 @@ from darkroast.errors import Error
 from darkroast.graph.core import Array, Graph
 from darkroast.images.reading import Picture, read_picture
 from darkroast.network import pictures
-from darkroast.network.model import Model
+from darkroast.network.session import Session
 
 _MOST_PICTURES = 100
 _CONFIDENT, _FAINT, _NMS = 0.25, 0.005, 0.45
@@ -21,22 +21,22 @@ _CONFIDENT, _FAINT, _NMS = 0.25, 0.005, 0.45
 
 @dataclass(frozen=True)
 class Calibration:
-    model: Model
+    session: Session
     sources: Sequence[Picture]
 
     def __call__(self, graph: Graph) -> Iterator[dict[str, Array]]:
         """Each picture as an input of this graph, whatever its batch and size."""
-        value = self.model.graph.inputs[pictures.picture_input(self.model)[0]]
+        value = self.session.graph.inputs[pictures.picture_input(self.session)[0]]
         batch, channels, height, width = graph.shape(value)
         for source in self.sources:
-            planes = self.model.preparation.apply(read_picture(source, channels), (width, height))
+            planes = self.session.preparation.apply(read_picture(source, channels), (width, height))
             yield {value: np.stack([planes] * batch)}
 
 
-def calibrate(model: Model, source: files.PathLike | Sequence[Picture]) -> None:
-    if model.options.engine not in ("auto", "onnxruntime"):
+def calibrate(session: Session, source: files.PathLike | Sequence[Picture]) -> None:
+    if session.options.engine not in ("auto", "onnxruntime"):
         raise Error(
-            f"INT8 runs on the onnxruntime engine, not {model.options.engine}",
+            f"INT8 runs on the onnxruntime engine, not {session.options.engine}",
             hint="leave the engine and the device out",
         )
     found = (
@@ -49,22 +49,23 @@ def calibrate(model: Model, source: files.PathLike | Sequence[Picture]) -> None:
             "INT8 needs pictures to calibrate on, but none was found",
             hint="give a folder of typical ones",
         )
-    pictures.picture_input(model)
-    model.options = replace(
-        model.options, calibration=Calibration(model, found[:: -(-len(found) // _MOST_PICTURES)])
+    pictures.picture_input(session)
+    session.options = replace(
+        session.options,
+        calibration=Calibration(session, found[:: -(-len(found) // _MOST_PICTURES)]),
     )
 
 
-def describe_cost(model: Model) -> str:
+def describe_cost(session: Session) -> str:
     """How far 8 bits stray from float32 on the calibration pictures, which need no labels."""
-    assert isinstance(model.options.calibration, Calibration)
-    exact = Model(model.definition, model.weights, replace(model.options, calibration=None))
-    exact.pictures, sources = model.pictures, model.options.calibration.sources
+    assert isinstance(session.options.calibration, Calibration)
+    exact = Session(session.definition, session.weights, replace(session.options, calibration=None))
+    exact.pictures, sources = session.pictures, session.options.calibration.sources
     lead = f"INT8 against float32 on {len(sources)} calibration pictures:"
-    if pictures.is_detector(model):
+    if pictures.is_detector(session):
         sides = (
             pictures.detect_all(m, pictures.prepare_all(m, sources), t, _NMS)
-            for m, t in ((model, _FAINT), (exact, _CONFIDENT))
+            for m, t in ((session, _FAINT), (exact, _CONFIDENT))
         )
         judged = [
             Judged(a.boxes, a.scores, a.classes, b.boxes, b.classes, b.scores < 0, (0, 0))
@@ -72,7 +73,7 @@ def describe_cost(model: Model) -> str:
         ]
         aps = [
             r.average_precision()
-            for r in rank(judged, pictures.class_count(model), 0.5, voc=False)
+            for r in rank(judged, pictures.class_count(session), 0.5, voc=False)
             if r.truths
         ]
         return (
@@ -81,10 +82,10 @@ def describe_cost(model: Model) -> str:
             else f"{lead} float32 detects nothing"
         )
     errors = []
-    for prepared in pictures.prepare_all(model, sources):
-        graph, feeds = model.setting(prepared.planes[None])
-        wanted = list(model.outputs_for(graph, feeds).values())[-1:]
-        a, b = (m.run(graph, wanted, feeds)[wanted[0]] for m in (model, exact))
+    for prepared in pictures.prepare_all(session, sources):
+        graph, feeds = session.setting(prepared.planes[None])
+        wanted = list(session.outputs_for(graph, feeds).values())[-1:]
+        a, b = (m.run(graph, wanted, feeds)[wanted[0]] for m in (session, exact))
         errors.append((np.linalg.norm(a - b) / np.linalg.norm(b), a.argmax() == b.argmax()))
     error, same = np.mean(errors, 0)
     return f"{lead} relative error {error:.3f}, and the same largest output for {same:.0%}"

@@ -17,8 +17,8 @@ from darkroast.graph.core import Array
 from darkroast.graph.weights import Weights
 from darkroast.images.reading import Picture
 from darkroast.network import pictures
-from darkroast.network.model import Definition, Model
 from darkroast.network.network import Network
+from darkroast.network.session import Definition, Session
 
 InputShape: TypeAlias = Sequence[int] | Mapping[str, Sequence[int]]
 
@@ -77,24 +77,24 @@ def load(
         stages=stages,
         allow_python=allow_python,
     )
-    model = Model(opened, Weights(seed), options)
+    session = Session(opened, Weights(seed), options)
     if weights is not None:
-        model.warn_of_fresh(
-            model.load_weights([weights], allow_fresh=partial, allow_extra=partial), weights
+        session.warn_of_fresh(
+            session.load_weights([weights], allow_fresh=partial, allow_extra=partial), weights
         )
     if names is not None:
-        model.pictures.names = checked_names(names, _classes(model))
-    model.pictures.changes = _preparation_changes(mean, scale, channels, letterbox)
+        session.pictures.names = checked_names(names, _classes(session))
+    session.pictures.changes = _preparation_changes(mean, scale, channels, letterbox)
     if int8 is not None:
         from darkroast.network.int8 import calibrate
 
-        calibrate(model, int8)
-    return Network(model)
+        calibrate(session, int8)
+    return Network(session)
 
 
-def _classes(model: Model) -> int:
+def _classes(session: Session) -> int:
     try:
-        return pictures.class_count(model)
+        return pictures.class_count(session)
     except Error:  # the names will never be used
         return 0
 

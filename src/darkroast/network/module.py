@@ -13,7 +13,7 @@ from darkroast.engines.pytorch.runner import optimise, to_array
 from darkroast.errors import Error
 from darkroast.graph.core import Array, Graph
 from darkroast.graph.weights import Weights
-from darkroast.network.model import Model, Recent
+from darkroast.network.session import Recent, Session
 from darkroast.passes.structure import select
 
 
@@ -25,15 +25,15 @@ def _attribute_names(graph: Graph) -> dict[str, str]:
 class Module(nn.Module):
     """Call it as `Network.forward`, with tensors. It starts in evaluation mode."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, session: Session) -> None:
         super().__init__()
-        # This model only builds graphs: the values are the module's own.
-        self._model = Model(model.definition, Weights(0), model.options)
-        self._attributes = _attribute_names(model.graph)
+        # This session only builds graphs: the values are the module's own.
+        self._session = Session(session.definition, Weights(0), session.options)
+        self._attributes = _attribute_names(session.graph)
         self._programs: Recent[tuple[Program, Graph, dict[str, str]]] = Recent(16)
         self._states: dict[str, Tensor] = {}
-        for key, param in model.graph.params.items():
-            tensor = torch.tensor(model.weights[key], device=model.options.device)
+        for key, param in session.graph.params.items():
+            tensor = torch.tensor(session.weights[key], device=session.options.device)
             if param.is_statistic:
                 self.register_buffer(self._attributes[key], tensor)
             else:
@@ -43,7 +43,7 @@ class Module(nn.Module):
         self.eval()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Module":
-        twin = Module(self._model)
+        twin = Module(self._session)
         twin.load_state_dict({k: v.clone() for k, v in self.state_dict().items()}, assign=True)
         for theirs, ours in zip(twin.parameters(), self.parameters()):
             theirs.requires_grad_(ours.requires_grad)
@@ -55,7 +55,7 @@ class Module(nn.Module):
     def forward(
         self, x: Tensor | Mapping[str, Tensor], outputs: list[str] | None = None
     ) -> dict[str, Tensor]:
-        inputs = x if isinstance(x, Mapping) else {next(iter(self._model.graph.inputs)): x}
+        inputs = x if isinstance(x, Mapping) else {next(iter(self._session.graph.inputs)): x}
         like = next(iter(inputs.values()))
         dtype = next(self.parameters(), like).dtype
         shapes = {name: tuple(tensor.shape) for name, tensor in inputs.items()}
@@ -82,10 +82,12 @@ class Module(nn.Module):
         device: torch.device,
         dtype: torch.dtype,
     ) -> tuple[Program, Graph, dict[str, str]]:
-        model = self._model
-        graph = model.graph_for(shapes, training=self.training)
+        session = self._session
+        graph = session.graph_for(shapes, training=self.training)
         given = [graph.inputs[name] for name in shapes]
-        wanted = model.values_named(graph, outputs) if outputs else model.outputs_for(graph, given)
+        wanted = (
+            session.values_named(graph, outputs) if outputs else session.outputs_for(graph, given)
+        )
         part = select(graph, [*wanted.values(), *(state.final for state in graph.states)])
         return Program(optimise(part), device, dtype), graph, wanted
 

@@ -13,9 +13,9 @@ from darkroast.errors import Error, require_torch
 from darkroast.graph.core import Array
 from darkroast.images.reading import Picture
 from darkroast.network import pictures
-from darkroast.network.model import Model
 from darkroast.network.params import Params
 from darkroast.network.results import Classification, Detections, Gradients, LayerInfo
+from darkroast.network.session import Session
 
 if TYPE_CHECKING:
     import torch
@@ -32,34 +32,36 @@ _FORMAT_OF_SUFFIX = {
 class Network:
     """A Darknet or Caffe network with its weights. `darkroast.load` makes one."""
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
+    def __init__(self, session: Session) -> None:
+        self._session = session
 
     def __repr__(self) -> str:
-        return f"<Network {self._model.definition.path}: {len(self._model.graph.layers)} layers>"
+        return (
+            f"<Network {self._session.definition.path}: {len(self._session.graph.layers)} layers>"
+        )
 
     @property
     def inputs(self) -> list[str]:
-        return list(self._model.graph.inputs)
+        return list(self._session.graph.inputs)
 
     @property
     def outputs(self) -> list[str]:
-        return list(self._model.graph.outputs)
+        return list(self._session.graph.outputs)
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of every input and named output, at the declared input size."""
-        graph = self._model.graph
+        graph = self._session.graph
         return {name: graph.shape(value) for name, value in graph.named_values().items()}
 
     @property
     def dialect(self) -> str | None:
         """The Darknet fork that is followed."""
-        return self._model.definition.dialect
+        return self._session.definition.dialect
 
     @cached_property
     def layers(self) -> list[LayerInfo]:
-        graph = self._model.graph
+        graph = self._session.graph
         first = next((graph.shape(value) for value in graph.inputs.values()), ())
         flops: Counter[int | None] = Counter()
         for node in graph.nodes:
@@ -84,7 +86,7 @@ class Network:
         """Each layer's arrays in file order: `params[name][i]` reads one, and assignment
         sets it.
         """
-        return Params(self._model.graph.layers, self._model.weights)
+        return Params(self._session.graph.layers, self._session.weights)
 
     def forward(
         self, x: Any = None, outputs: Sequence[str] | str | None = None
@@ -94,30 +96,30 @@ class Network:
         Without `x`, a Caffe net's data layers read their next batch. `outputs` names what to
         return: layer indices for Darknet, blobs for Caffe.
         """
-        model = self._model
-        graph, feeds = model.setting(x)
+        session = self._session
+        graph, feeds = session.setting(x)
         if outputs is None:
-            wanted = model.outputs_for(graph, feeds)
+            wanted = session.outputs_for(graph, feeds)
         else:
-            wanted = model.values_named(
+            wanted = session.values_named(
                 graph, [outputs] if isinstance(outputs, str | int) else list(outputs)
             )
-        values = model.run(graph, wanted.values(), feeds)
+        values = session.run(graph, wanted.values(), feeds)
         return {name: values[value] for name, value in wanted.items()}
 
     def trace(self, x: Any = None) -> dict[str, Array]:
         """Every layer's output, in order. A layer's further tops are named `layer:1` and so on."""
-        model = self._model
-        graph, feeds = model.setting(x)
+        session = self._session
+        graph, feeds = session.setting(x)
         wanted = {
             f"{layer.name}:{position}" if position else layer.name: port.value
-            for layer in (graph.layers[index] for index in model.reachable(graph, feeds))
+            for layer in (graph.layers[index] for index in session.reachable(graph, feeds))
             for position, port in enumerate(layer.outputs)
             if port.value in feeds
-            or not any(port.name in tops for tops in model.data_tops)
+            or not any(port.name in tops for tops in session.data_tops)
             or layer.inputs
         }
-        values = model.run(graph, wanted.values(), feeds, plain=True)
+        values = session.run(graph, wanted.values(), feeds, plain=True)
         return {name: values[value] for name, value in wanted.items()}
 
     def backward(self, x: Any = None, seeds: Any = None) -> Gradients:
@@ -125,11 +127,11 @@ class Network:
         require_torch("backward")
         from darkroast.network.gradients import backward
 
-        return backward(self._model, x, seeds)
+        return backward(self._session, x, seeds)
 
     def reset_state(self) -> None:
         """Start the recurrent layers again from zero."""
-        self._model.states.clear()
+        self._session.states.clear()
 
     @overload
     def detect(
@@ -148,8 +150,8 @@ class Network:
 
         `nms` is the overlap above which the weaker of two boxes goes; None or 0 keeps both.
         """
-        prepared = pictures.prepare_all(self._model, _as_list(picture))
-        found = list(pictures.detect_all(self._model, prepared, threshold, nms))
+        prepared = pictures.prepare_all(self._session, _as_list(picture))
+        found = list(pictures.detect_all(self._session, prepared, threshold, nms))
         return found if isinstance(picture, list | tuple) else found[0]
 
     @overload
@@ -162,23 +164,23 @@ class Network:
 
     def classify(self, picture: Any, top: int = 5) -> Classification | list[Classification]:
         """The likeliest classes of a picture, or of each of a list."""
-        prepared = pictures.prepare_all(self._model, _as_list(picture))
-        found = list(pictures.classify_all(self._model, prepared, top))
+        prepared = pictures.prepare_all(self._session, _as_list(picture))
+        found = list(pictures.classify_all(self._session, prepared, top))
         return found if isinstance(picture, list | tuple) else found[0]
 
     def save(self, path: files.PathLike) -> None:
         """Write the weights in the network's own format, or the whole network as `.onnx`."""
-        model, suffix = self._model, Path(path).suffix.lower()
+        session, suffix = self._session, Path(path).suffix.lower()
         if suffix == ".onnx":
             from darkroast.network.export import export_onnx
 
-            export_onnx(model, path)
-        elif _FORMAT_OF_SUFFIX.get(suffix, model.definition.format) == model.definition.format:
-            model.definition.write_weights(path, model.graph, model.weights)
+            export_onnx(session, path)
+        elif _FORMAT_OF_SUFFIX.get(suffix, session.definition.format) == session.definition.format:
+            session.definition.write_weights(path, session.graph, session.weights)
         else:
             own = (
                 ".weights"
-                if model.definition.format == "darknet"
+                if session.definition.format == "darknet"
                 else ".caffemodel, .caffemodel.h5"
             )
             raise Error(
@@ -192,19 +194,19 @@ class Network:
         require_torch("to_torch")
         from darkroast.network.module import Module
 
-        return Module(self._model)
+        return Module(self._session)
 
     def load_torch(self, module: torch.nn.Module) -> None:
         """Copy back the values of a module that `to_torch` made."""
         from darkroast.network.module import arrays_of
 
-        self._model.weights.update(arrays_of(module, self._model.graph))
+        self._session.weights.update(arrays_of(module, self._session.graph))
 
 
 def _as_list(picture: Any) -> Sequence[Picture]:
     return picture if isinstance(picture, list | tuple) else [picture]
 
 
-def model_of(network: Network) -> Model:
+def session_of(network: Network) -> Session:
     """For the rest of this package, which works below the public interface."""
-    return network._model
+    return network._session

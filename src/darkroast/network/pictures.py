@@ -21,8 +21,8 @@ from darkroast.graph.dims import describe, example
 from darkroast.graph.heads import BoxHead, CostHead, GridHead, RowsHead
 from darkroast.images.fitting import Size
 from darkroast.images.reading import Picture, read_picture
-from darkroast.network.model import Model
 from darkroast.network.results import Classification, Detections
+from darkroast.network.session import Session
 
 _GPU_BATCH = 16
 _THRESHOLD = "detection threshold"
@@ -38,20 +38,20 @@ class Prepared:
         return self.planes.shape[2], self.planes.shape[1]
 
 
-def picture_input(model: Model) -> tuple[str, tuple[int, ...]]:
-    name, shape = next(iter(model.definition.input_shapes.items()), ("", ()))
+def picture_input(session: Session) -> tuple[str, tuple[int, ...]]:
+    name, shape = next(iter(session.definition.input_shapes.items()), ("", ()))
     if len(shape) != 4:
         raise Error(
             f"takes {describe(shape)}, which is not a picture",
-            where=model.definition.path,
+            where=session.definition.path,
             hint="use forward",
         )
     return name, shape
 
 
-def prepare_picture(model: Model, picture: Picture) -> Prepared:
-    _, (_, channels, height, width) = picture_input(model)
-    pixels, preparation = read_picture(picture, channels), model.preparation
+def prepare_picture(session: Session, picture: Picture) -> Prepared:
+    _, (_, channels, height, width) = picture_input(session)
+    pixels, preparation = read_picture(picture, channels), session.preparation
     source = pixels.shape[1], pixels.shape[0]
     size = source if preparation.fit == "own" else (width, height)
     if (mean := preparation.mean) is not None:
@@ -64,22 +64,24 @@ def prepare_picture(model: Model, picture: Picture) -> Prepared:
     return Prepared(preparation.apply(pixels, size), source)
 
 
-def prepare_all(model: Model, pictures: Sequence[Picture]) -> Iterator[Prepared]:
+def prepare_all(session: Session, pictures: Sequence[Picture]) -> Iterator[Prepared]:
     mapper = map_ahead if len(pictures) > 1 else map
-    return mapper(lambda picture: prepare_picture(model, picture), pictures)
+    return mapper(lambda picture: prepare_picture(session, picture), pictures)
 
 
 def _batches(
-    model: Model, prepared: Iterable[Prepared]
+    session: Session, prepared: Iterable[Prepared]
 ) -> Iterator[tuple[Graph, dict[str, Array], list[Prepared]]]:
     """A GPU wants several pictures at once. A CPU is fastest with one, which stays in its cache."""
     is_batched = (
-        model.options.device != "cpu" and not model.graph.states and model.preparation.fit != "own"
+        session.options.device != "cpu"
+        and not session.graph.states
+        and session.preparation.fit != "own"
     )
-    items, (name, _) = iter(prepared), picture_input(model)
+    items, (name, _) = iter(prepared), picture_input(session)
     while batch := list(islice(items, _GPU_BATCH if is_batched else 1)):
         x = np.stack([item.planes for item in batch]) if is_batched else batch[0].planes[None]
-        graph = model.graph_for({name: x.shape})
+        graph = session.graph_for({name: x.shape})
         yield graph, {graph.inputs[name]: x}, batch
 
 
@@ -87,31 +89,31 @@ def box_heads(graph: Graph) -> list[BoxHead]:
     return [head for head in graph.heads if isinstance(head, BoxHead)]
 
 
-def is_detector(model: Model) -> bool:
-    return any(isinstance(head, BoxHead | RowsHead) for head in model.graph.heads)
+def is_detector(session: Session) -> bool:
+    return any(isinstance(head, BoxHead | RowsHead) for head in session.graph.heads)
 
 
-def class_count(model: Model) -> int:
-    if is_detector(model):
+def class_count(session: Session) -> int:
+    if is_detector(session):
         return max(
-            head.classes for head in model.graph.heads if isinstance(head, BoxHead | RowsHead)
+            head.classes for head in session.graph.heads if isinstance(head, BoxHead | RowsHead)
         )
-    graph = _with_scores(model, model.graph)
+    graph = _with_scores(session, session.graph)
     return graph.shape(graph.outputs["scores"])[1]
 
 
-def _names(model: Model, classes: Array) -> list[str]:
-    names = model.pictures.names
+def _names(session: Session, classes: Array) -> list[str]:
+    names = session.pictures.names
     return [str(index) if names is None else names[index] for index in classes.tolist()]
 
 
 def detect_all(
-    model: Model, prepared: Iterable[Prepared], threshold: float, nms: float | None
+    session: Session, prepared: Iterable[Prepared], threshold: float, nms: float | None
 ) -> Iterator[Detections]:
-    if not is_detector(model):
+    if not is_detector(session):
         raise Error(
             "has no detection head",
-            where=model.definition.path,
+            where=session.definition.path,
             hint=(
                 "detect needs [yolo], [region], [detection] or DetectionOutput; try classify or "
                 "forward"
@@ -120,14 +122,14 @@ def detect_all(
     for name, value in ("threshold", threshold), ("nms", nms or 0):
         if not 0 <= value <= 1:
             raise Error(f"{name} is {value}, but must be from 0 to 1", hint="25 % is 0.25")
-    for graph, feeds, batch in _batches(model, prepared):
+    for graph, feeds, batch in _batches(session, prepared):
         find = _boxes_of_heads if box_heads(graph) else _boxes_of_rows
-        picture, boxes, scores, classes = find(model, graph, feeds, batch, threshold, nms)
+        picture, boxes, scores, classes = find(session, graph, feeds, batch, threshold, nms)
         for index, item in enumerate(batch):
             (own,) = np.nonzero(picture == index)
             own = own[np.argsort(-scores[own], kind="stable")]
             corners = boxes[own] * np.array(item.source * 2, np.float32)
-            yield Detections(corners, scores[own], classes[own], _names(model, classes[own]))
+            yield Detections(corners, scores[own], classes[own], _names(session, classes[own]))
 
 
 def _with_candidates(graph: Graph) -> Graph:
@@ -140,7 +142,7 @@ def _with_candidates(graph: Graph) -> Graph:
 
 
 def _boxes_of_heads(
-    model: Model,
+    session: Session,
     graph: Graph,
     feeds: dict[str, Array],
     batch: list[Prepared],
@@ -149,22 +151,22 @@ def _boxes_of_heads(
 ) -> list[Array]:
     """Each detection's picture, corners as fractions of the source, score and class."""
     head = box_heads(graph)[-1]
-    graph = model.derived(
+    graph = session.derived(
         ("candidates", len(batch), batch[0].size), lambda: _with_candidates(graph)
     )
     feeds = {**feeds, graph.inputs[_THRESHOLD]: np.array(threshold, np.float32)}
-    values = model.run(
-        graph, graph.outputs.values(), feeds, on_device=model.options.device != "cpu"
+    values = session.run(
+        graph, graph.outputs.values(), feeds, on_device=session.options.device != "cpu"
     )
     picture, boxes, scores = (values[value] for value in graph.outputs.values())
     xp, count = library(scores), scores.shape[1]
     rows, classes = xp.where(scores > threshold)
     picture, boxes, scores = picture[rows], boxes[rows], scores[rows, classes]
-    if model.preparation.fit == "letterbox" and not isinstance(
+    if session.preparation.fit == "letterbox" and not isinstance(
         head, GridHead
     ):  # Darknet skips YOLOv1's
         zooms = np.array(
-            [model.preparation.zoom(item.source, item.size) * 2 for item in batch], np.float32
+            [session.preparation.zoom(item.source, item.size) * 2 for item in batch], np.float32
         )
         zoom, centre = (
             a if xp is np else boxes.new_tensor(a)
@@ -182,7 +184,7 @@ def _boxes_of_heads(
 
 
 def _boxes_of_rows(
-    model: Model,
+    session: Session,
     graph: Graph,
     feeds: dict[str, Array],
     batch: list[Prepared],
@@ -191,14 +193,14 @@ def _boxes_of_rows(
 ) -> list[Array]:
     """A DetectionOutput layer has done its own NMS."""
     output = next(head.output for head in reversed(graph.heads) if isinstance(head, RowsHead))
-    rows = model.run(graph, [output], feeds)[output].reshape(-1, 7)
+    rows = session.run(graph, [output], feeds)[output].reshape(-1, 7)
     rows = rows[(rows[:, 2] > threshold) & (rows[:, 1] >= 0)]
     return [rows[:, 0], rows[:, 3:], rows[:, 2], rows[:, 1].astype(np.int64)]
 
 
-def _with_scores(model: Model, graph: Graph) -> Graph:
+def _with_scores(session: Session, graph: Graph) -> Graph:
     """A graph whose one output is each class's score."""
-    outputs = set(model.outputs_for(graph, [graph.inputs[picture_input(model)[0]]]).values())
+    outputs = set(session.outputs_for(graph, [graph.inputs[picture_input(session)[0]]]).values())
     ends = [
         (layer.type.lower(), p.value)
         for layer in graph.layers
@@ -213,10 +215,10 @@ def _with_scores(model: Model, graph: Graph) -> Graph:
             or [v for _, v in ends]
         )[-1]
     )
-    if y.rank < 2 or any(example(size) != 1 for size in y.shape[2:]) or is_detector(model):
+    if y.rank < 2 or any(example(size) != 1 for size in y.shape[2:]) or is_detector(session):
         raise Error(
             f"gives {describe(y.shape)}, not one score for each class",
-            where=model.definition.path,
+            where=session.definition.path,
             hint="use detect for a detector, and forward for any other network",
         )
     scores = emit.softmax(emit.flatten(y), 1) if y.name in logits else emit.flatten(y)
@@ -227,13 +229,15 @@ def _with_scores(model: Model, graph: Graph) -> Graph:
     return replace(net.graph, outputs={"scores": scores.name})
 
 
-def classify_all(model: Model, prepared: Iterable[Prepared], top: int) -> Iterator[Classification]:
+def classify_all(
+    session: Session, prepared: Iterable[Prepared], top: int
+) -> Iterator[Classification]:
     if top < 1:
         raise Error(f"top is {top}, but must be at least 1")
-    for base, feeds, batch in _batches(model, prepared):
-        graph = model.derived(
-            ("scores", len(batch), batch[0].size), partial(_with_scores, model, base)
+    for base, feeds, batch in _batches(session, prepared):
+        graph = session.derived(
+            ("scores", len(batch), batch[0].size), partial(_with_scores, session, base)
         )
-        for scores in model.run(graph, graph.outputs.values(), feeds)[graph.outputs["scores"]]:
+        for scores in session.run(graph, graph.outputs.values(), feeds)[graph.outputs["scores"]]:
             best = np.argsort(-scores, kind="stable")[:top]
-            yield Classification(best, scores[best], _names(model, best))
+            yield Classification(best, scores[best], _names(session, best))

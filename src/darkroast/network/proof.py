@@ -7,7 +7,7 @@ import numpy as np
 from darkroast.errors import Error
 from darkroast.graph.core import Array, Graph
 from darkroast.graph.dims import describe
-from darkroast.network.model import Model
+from darkroast.network.session import Session
 
 TOLERANCE = 1e-3
 
@@ -16,13 +16,13 @@ class MismatchError(Error):
     """A conversion failed its proof."""
 
 
-def sample_inputs(model: Model, graph: Graph, names: list[str]) -> dict[str, Array]:
+def sample_inputs(session: Session, graph: Graph, names: list[str]) -> dict[str, Array]:
     """Noise, by value name. A picture gets the range that its preparation would give it."""
     random, feeds = np.random.default_rng(0), {}
     for name in names:
         x = random.random(graph.shape(graph.inputs[name]), np.float32)
-        if x.ndim == 4 and model.definition.format == "darknet":
-            x *= 255 * model.preparation.scale
+        if x.ndim == 4 and session.definition.format == "darknet":
+            x *= 255 * session.preparation.scale
         feeds[graph.inputs[name]] = x
     return feeds
 

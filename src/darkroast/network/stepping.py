@@ -3,11 +3,15 @@
 from collections.abc import Iterable, Iterator, Mapping
 
 from darkroast.graph.core import Array, Graph, Layer
-from darkroast.network.model import Model
+from darkroast.network.session import Session
 
 
 def run_layer(
-    model: Model, graph: Graph, layer: Layer, values: Mapping[str, Array], also: Iterable[str] = ()
+    session: Session,
+    graph: Graph,
+    layer: Layer,
+    values: Mapping[str, Array],
+    also: Iterable[str] = (),
 ) -> dict[str, Array]:
     """One layer's outputs, and the values inside it that `also` names, from its inputs in
     `values`.
@@ -16,24 +20,24 @@ def run_layer(
     if all(value in graph.inputs.values() for value in wanted):
         return {value: values[value] for value in wanted if value in values}
     needed = [port.value for port in layer.inputs] or graph.inputs.values()
-    return model.run(
+    return session.run(
         graph, wanted, {value: values[value] for value in needed if value in values}, plain=True
     )
 
 
 def step_through(
-    model: Model, graph: Graph, feeds: Mapping[str, Array], *, taps: bool = False
+    session: Session, graph: Graph, feeds: Mapping[str, Array], *, taps: bool = False
 ) -> Iterator[tuple[int, dict[str, Array]]]:
     """Yield each layer's index once it has run, with its inputs and outputs by value name.
 
     The caller may replace an output in the dict, and later layers then read that.
     """
-    order = model.reachable(graph, feeds)
+    order = session.reachable(graph, feeds)
     last_reader = {port.value: index for index in order for port in graph.layers[index].inputs}
     values = dict(feeds)
     for index in order:
         layer = graph.layers[index]
-        values |= run_layer(model, graph, layer, values, layer.taps.values() if taps else ())
+        values |= run_layer(session, graph, layer, values, layer.taps.values() if taps else ())
         yield index, values
         values = {
             name: array

@@ -11,7 +11,7 @@ from darkroast.darknet.definition import DarknetDefinition
 from darkroast.errors import Error, some
 from darkroast.graph.core import Array, Graph
 from darkroast.network.loading import read_definition
-from darkroast.network.model import Model
+from darkroast.network.session import Session
 from darkroast.network.stepping import run_layer, step_through
 from darkroast.porting.causes import SWAPPED_COLOURS, as_nchw, find_cause
 from darkroast.porting.dump_folders import DumpFolder, Key, Slot, TensorFile, with_shape
@@ -137,14 +137,16 @@ class _Pairs:
 
 
 def compare(
-    a: DumpFolder, b: DumpFolder, model: Model | None = None, tolerance: float = TOLERANCE
+    a: DumpFolder, b: DumpFolder, session: Session | None = None, tolerance: float = TOLERANCE
 ) -> Comparison:
     slots = a.slots or b.slots
-    if model:
+    if session:
         shapes = {
-            name: s.shape for name, s in zip(model.graph.inputs, slots) if s.key[0] < 0 and s.shape
+            name: s.shape
+            for name, s in zip(session.graph.inputs, slots)
+            if s.key[0] < 0 and s.shape
         }
-        graph = model.graph_for(shapes)
+        graph = session.graph_for(shapes)
         slots = list(_slots_of(graph))
     slots = slots or list(a.guessed_slots())
     pairs = _Pairs(a.files_for(slots), b.files_for(slots), tolerance)
@@ -163,8 +165,8 @@ def compare(
             ),
         )
     rows = {slot.key: pairs.row(slot) for slot in shared}
-    if model:
-        _add_own_errors(model, graph, slots, pairs, rows)
+    if session:
+        _add_own_errors(session, graph, slots, pairs, rows)
     inputs, layers = (
         [row for key, row in rows.items() if (key[0] < 0) == wanted] for wanted in (True, False)
     )
@@ -187,7 +189,7 @@ def _slots_of(graph: Graph) -> Iterator[Slot]:
 
 
 def _add_own_errors(
-    model: Model, graph: Graph, slots: Sequence[Slot], pairs: _Pairs, rows: Mapping[Key, Row]
+    session: Session, graph: Graph, slots: Sequence[Slot], pairs: _Pairs, rows: Mapping[Key, Row]
 ) -> None:
     """Run each layer on B's values, so that it answers only for itself."""
     by_key = {slot.key: slot for slot in slots}
@@ -212,8 +214,8 @@ def _add_own_errors(
             "neither side has an input of the network's shape",
             hint="add input_data, or pass --input-shape",
         )
-    other_fork, is_first = _other_fork(model), True
-    for index, values in step_through(model, graph, feeds):
+    other_fork, is_first = _other_fork(session), True
+    for index, values in step_through(session, graph, feeds):
         layer = graph.layers[index]
         for position, port in enumerate(layer.outputs):
             if (entry := theirs((index, position), pairs.b)) is None:
@@ -233,7 +235,7 @@ def _add_own_errors(
                     row.cause = None  # it only passes on what it was given
                 elif not row.own.ok:
                     row.cause = (
-                        _cause_in_layer(model, other_fork, graph, index, values, b, agree)
+                        _cause_in_layer(session, other_fork, graph, index, values, b, agree)
                         or find_cause(ours, b, agree)
                         or row.cause
                     )
@@ -241,22 +243,22 @@ def _add_own_errors(
             values[port.value] = b
 
 
-def _other_fork(model: Model) -> Model | None:
-    own = model.definition
+def _other_fork(session: Session) -> Session | None:
+    own = session.definition
     if not isinstance(own, DarknetDefinition):
         return None
     try:
         other = DarknetDefinition(
             read_definition(own.path), own.path, "alexeyab" if own.pjreddie else "pjreddie"
         )
-        return Model(other, model.weights, model.options)
+        return Session(other, session.weights, session.options)
     except Error:
         return None
 
 
 def _cause_in_layer(
-    model: Model,
-    other: Model | None,
+    session: Session,
+    other: Session | None,
     graph: Graph,
     index: int,
     values: Mapping[str, Array],
@@ -286,7 +288,9 @@ def _cause_in_layer(
     if (
         flipped
         and len(layer.outputs) == 1
-        and agree(run_layer(model, graph, layer, {**values, **flipped})[layer.outputs[0].value], b)
+        and agree(
+            run_layer(session, graph, layer, {**values, **flipped})[layer.outputs[0].value], b
+        )
     ):
         return SWAPPED_COLOURS
     if len(layer.inputs) == len(layer.outputs) == 1:
@@ -294,7 +298,9 @@ def _cause_in_layer(
         if (x := values[source]).ndim == b.ndim == 4 and x.shape[2] > b.shape[2] > 2 < b.shape[3]:
             # Under a stride, moving the padding moves every window, not just those at the border.
             for step, side in (-1, "end, as TensorFlow's SAME does"), (1, "start"):
-                moved = run_layer(model, graph, layer, {**values, source: np.roll(x, step, (2, 3))})
+                moved = run_layer(
+                    session, graph, layer, {**values, source: np.roll(x, step, (2, 3))}
+                )
                 if agree(moved[result][..., 1:-1, 1:-1], b[..., 1:-1, 1:-1]):
                     return f"padding: B moves one pixel of it to the {side}"
     return None

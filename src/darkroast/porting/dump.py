@@ -11,7 +11,7 @@ import numpy as np
 from darkroast import files
 from darkroast.errors import Error, one_of, require_torch, suggest
 from darkroast.graph.core import Array, Graph, Layer
-from darkroast.network.model import Model
+from darkroast.network.session import Session
 from darkroast.network.stepping import step_through
 from darkroast.porting.folding import folded_layers
 
@@ -32,13 +32,13 @@ class DumpOptions:
     gradients: bool = False
 
 
-def dump(model: Model, x: Any, folder: files.PathLike, options: DumpOptions) -> dict[str, Any]:
+def dump(session: Session, x: Any, folder: files.PathLike, options: DumpOptions) -> dict[str, Any]:
     """Write the files, then their manifest, and return it."""
     one_of("format", options.format, FORMATS)
-    graph, feeds = model.setting(x)
+    graph, feeds = session.setting(x)
     chosen, writer = _chosen(graph, options.layers), _Writer(files.make_folder(folder), options)
-    gradients = _gradients(model, graph, feeds) if options.gradients else {}
-    folded = folded_layers(graph, model.weights) if options.fold else {}
+    gradients = _gradients(session, graph, feeds) if options.gradients else {}
+    folded = folded_layers(graph, session.weights) if options.fold else {}
     absorbed = {layer.name for entry in folded.values() for layer in entry.absorbed}
     writer.clear_previous()
     given = [(name, value) for name, value in graph.inputs.items() if value in feeds]
@@ -47,7 +47,7 @@ def dump(model: Model, x: Any, folder: files.PathLike, options: DumpOptions) -> 
         for i, (name, v) in enumerate(given)
     ]
     entries = []
-    for index, values in step_through(model, graph, feeds, taps=options.taps):
+    for index, values in step_through(session, graph, feeds, taps=options.taps):
         layer = graph.layers[index]
         if index not in chosen or any(
             port.value in graph.inputs.values() for port in layer.outputs
@@ -61,7 +61,7 @@ def dump(model: Model, x: Any, folder: files.PathLike, options: DumpOptions) -> 
             if not options.weights or layer.name in absorbed
             else dict(_param_stems(graph, layer, index))
         )
-        arrays = {stem: model.weights[key] for stem, key in params.items()}
+        arrays = {stem: session.weights[key] for stem, key in params.items()}
         if params and (entry := folded.get(layer.name)):
             arrays = {f"conv_{index}": entry.weights, f"bias_{index}": entry.bias}
         taps = layer.taps.items() if options.taps else ()
@@ -91,8 +91,8 @@ def dump(model: Model, x: Any, folder: files.PathLike, options: DumpOptions) -> 
             break
     manifest = {
         "version": MANIFEST_VERSION,
-        "definition": Path(model.definition.path).name,
-        "dialect": model.definition.dialect,
+        "definition": Path(session.definition.path).name,
+        "dialect": session.definition.dialect,
         "format": options.format,
         "digits": options.digits,
         "layout": "nhwc" if options.nhwc else "nchw",
@@ -132,16 +132,16 @@ def _param_stems(graph: Graph, layer: Layer, index: int) -> Iterator[tuple[str, 
         yield files.unique(f"{'conv' if role == 'weights' else role}_{index}", taken), key
 
 
-def _gradients(model: Model, graph: Graph, feeds: Mapping[str, Array]) -> dict[str, Array]:
+def _gradients(session: Session, graph: Graph, feeds: Mapping[str, Array]) -> dict[str, Array]:
     """Of the net's loss, or else of the sum of its outputs."""
     require_torch("dumping gradients")
     from darkroast.network.gradients import value_gradients
 
-    layers = [graph.layers[index] for index in model.reachable(graph, feeds)]
+    layers = [graph.layers[index] for index in session.reachable(graph, feeds)]
     made = [port.value for layer in layers for port in layer.outputs if layer.inputs]
     seeds = {value: weight for value, weight in graph.losses.items() if value in made}
-    seeds = seeds or dict.fromkeys(model.outputs_for(graph, feeds).values(), 1.0)
-    return value_gradients(model, graph, feeds, seeds, made, advance=False)[1]
+    seeds = seeds or dict.fromkeys(session.outputs_for(graph, feeds).values(), 1.0)
+    return value_gradients(session, graph, feeds, seeds, made, advance=False)[1]
 
 
 class _Writer:

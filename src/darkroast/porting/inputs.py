@@ -10,15 +10,15 @@ from darkroast import files
 from darkroast.errors import Error
 from darkroast.graph.core import Array
 from darkroast.graph.dims import describe
-from darkroast.network.model import Model
 from darkroast.network.pictures import prepare_picture
+from darkroast.network.session import Session
 from darkroast.porting.dump_folders import TensorFile
 
 
-def read_input(model: Model, path: str) -> Array | dict[str, Array]:
+def read_input(session: Session, path: str) -> Array | dict[str, Array]:
     suffix, declared = (
         Path(path).suffix.lower(),
-        next(iter(model.definition.input_shapes.values()), ()),
+        next(iter(session.definition.input_shapes.values()), ()),
     )
     if suffix == ".npz":
         with files.reading(path) as file:
@@ -27,7 +27,7 @@ def read_input(model: Model, path: str) -> Array | dict[str, Array]:
             except (ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
                 raise Error(f"is not an archive of arrays: {error}", where=path) from None
     if suffix not in (".npy", ".txt", ".bin", ".raw"):
-        return prepare_picture(model, path).planes[None]
+        return prepare_picture(session, path).planes[None]
     values = TensorFile(Path(path)).read(math.prod(declared)).values
     if suffix == ".npy" and values.ndim > 1:
         return values[None] if values.ndim == len(declared) - 1 else values

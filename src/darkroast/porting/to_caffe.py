@@ -14,9 +14,9 @@ from darkroast.caffe.definition import CaffeDefinition, NetState, NetText
 from darkroast.caffe.schema import Message, drop_fork_fields, message_class
 from darkroast.graph.core import Array
 from darkroast.graph.weights import Weights
-from darkroast.network.model import Model
 from darkroast.network.pictures import box_heads
 from darkroast.network.proof import largest_error, sample_inputs
+from darkroast.network.session import Session
 from darkroast.passes.folding import fold_affine, fold_constants
 from darkroast.passes.structure import bind, drop_gradients, drop_identities, prune
 from darkroast.porting.folding import folded_layers
@@ -24,29 +24,32 @@ from darkroast.porting.stock_layers import StockNet
 
 
 def convert_to_caffe(
-    model: Model, path: files.PathLike, *, fold: bool
+    session: Session, path: files.PathLike, *, fold: bool
 ) -> tuple[float, dict[str, str]]:
     """Write `path` and the caffemodel beside it. Return the largest error, and the blob of
     each output.
     """
-    labels = {top for tops in model.data_tops for top in tops[1:]}
-    graph = model.graph
-    feeds = sample_inputs(model, graph, [name for name in graph.inputs if name not in labels])
-    if isinstance(model.definition, CaffeDefinition):
-        net, outputs = _upgraded(model, model.definition, fold), model.outputs_for(graph, feeds)
-        blobs, shapes = {name: name for name in outputs}, model.definition.input_shapes
-        text = _text(net if fold else model.definition.message)
+    labels = {top for tops in session.data_tops for top in tops[1:]}
+    graph = session.graph
+    feeds = sample_inputs(session, graph, [name for name in graph.inputs if name not in labels])
+    if isinstance(session.definition, CaffeDefinition):
+        net, outputs = (
+            _upgraded(session, session.definition, fold),
+            session.outputs_for(graph, feeds),
+        )
+        blobs, shapes = {name: name for name in outputs}, session.definition.input_shapes
+        text = _text(net if fold else session.definition.message)
     else:
         outputs = {
             head.layer: graph.layers[int(head.layer)].inputs[0].value for head in box_heads(graph)
         } or graph.outputs
         part = fold_constants(
             drop_identities(
-                drop_gradients(bind(prune(replace(graph, outputs=outputs)), model.weights))
+                drop_gradients(bind(prune(replace(graph, outputs=outputs)), session.weights))
             )
         )
         part = fold_affine(part) if fold else part
-        stock = StockNet(part, Path(model.definition.path).stem)
+        stock = StockNet(part, Path(session.definition.path).stem)
         net, blobs, shapes = (
             stock.message,
             {name: stock.tops[value] for name, value in part.outputs.items()},
@@ -55,19 +58,21 @@ def convert_to_caffe(
         text = _text(net)
     for layer in net.layer:
         drop_fork_fields(layer)
-    values = model.run(graph, outputs.values(), feeds, plain=True)
+    values = session.run(graph, outputs.values(), feeds, plain=True)
     with tempfile.TemporaryDirectory() as folder:
         weights = Path(folder, "converted.caffemodel")
         with files.writing(weights, durable=False) as file:
             file.write(net.SerializeToString())
         state = (
-            model.definition.state if isinstance(model.definition, CaffeDefinition) else NetState()
+            session.definition.state
+            if isinstance(session.definition, CaffeDefinition)
+            else NetState()
         )
         # Under the source's path, the files that the text names are found as before.
         definition = CaffeDefinition(
-            NetText.parse(text, model.definition.path), state, input_shapes=dict(shapes.items())
+            NetText.parse(text, session.definition.path), state, input_shapes=dict(shapes.items())
         )
-        result = Model(definition, Weights(), model.options)
+        result = Session(definition, Weights(), session.options)
         result.load_weights([weights])
         error = _compare(
             result,
@@ -83,7 +88,7 @@ def convert_to_caffe(
 
 
 def _compare(
-    result: Model, inputs: list[Array], expected: Mapping[str, Array], labels: set[str]
+    result: Session, inputs: list[Array], expected: Mapping[str, Array], labels: set[str]
 ) -> float:
     graph, feeds = result.setting(
         dict(zip((name for name in result.graph.inputs if name not in labels), inputs))
@@ -105,10 +110,10 @@ def _text(net: Message) -> str:
     return str(text_format.MessageToString(bare, as_utf8=True))
 
 
-def _upgraded(model: Model, definition: CaffeDefinition, fold: bool) -> Message:
+def _upgraded(session: Session, definition: CaffeDefinition, fold: bool) -> Message:
     """The layers of the chosen phase, with their blobs."""
-    graph, net = model.graph, message_class("NetParameter")(name=definition.message.name)
-    folded = folded_layers(graph, model.weights) if fold else {}
+    graph, net = session.graph, message_class("NetParameter")(name=definition.message.name)
+    folded = folded_layers(graph, session.weights) if fold else {}
     absorbed = {layer.name for entry in folded.values() for layer in entry.absorbed}
     for original, layer in zip(definition.layers, graph.layers):
         if layer.name in absorbed:
@@ -117,7 +122,7 @@ def _upgraded(model: Model, definition: CaffeDefinition, fold: bool) -> Message:
         copy.MergeFromString(original.SerializeToString())
         copy.ClearField("blobs")
         arrays = [
-            model.weights[key].reshape(shape)
+            session.weights[key].reshape(shape)
             for key, shape in zip(layer.params, layer.param_shapes)
         ]
         if entry := folded.get(layer.name):

@@ -12,7 +12,7 @@ from darkroast.errors import Error
 from darkroast.graph.core import Array
 from darkroast.graph.heads import RegionHead, YoloHead
 from darkroast.network.loading import load
-from darkroast.network.network import model_of
+from darkroast.network.network import session_of
 
 _STARTS, _ROUNDS, _MOST_BOXES = 5, 300, 20_000
 
@@ -65,7 +65,7 @@ def _cluster(sizes: Array, count: int, random: np.random.Generator) -> Array:
 
 def anchor_layout(cfg: str) -> tuple[int, tuple[int, int]]:
     """How many anchors a cfg has, and the width and height in the units that they are given in."""
-    graph = model_of(load(cfg)).graph
+    graph = session_of(load(cfg)).graph
     head = next((head for head in graph.heads if isinstance(head, YoloHead | RegionHead)), None)
     if head is None:
         raise Error("has no head with anchors", where=cfg)

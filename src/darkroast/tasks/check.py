@@ -23,7 +23,7 @@ from darkroast.images.drawing import contact_sheet, draw_boxes
 from darkroast.images.reading import read_picture, to_image
 from darkroast.network import pictures
 from darkroast.network.loading import read_definition
-from darkroast.network.model import Model
+from darkroast.network.session import Session
 
 _ANY_CLASS = 2**20
 _SHEET_COLUMNS, _SHEET_SIDE = 4, 320
@@ -67,15 +67,15 @@ class Dataset:
 
 
 def read_dataset(
-    data: DataFile, model: Model | None, splits: Sequence[str], *, open_pictures: bool
+    data: DataFile, session: Session | None, splits: Sequence[str], *, open_pictures: bool
 ) -> Dataset:
-    """Read the lists that `splits` name. Without a model, the data file alone says what
+    """Read the lists that `splits` name. Without a network, the data file alone says what
     they hold.
     """
     findings = Findings()
-    is_detection = pictures.is_detector(model) if model else not data.labels_path
-    classes = pictures.class_count(model) if model else data.classes or 0
-    names = (model and model.pictures.names) or data.names(classes)
+    is_detection = pictures.is_detector(session) if session else not data.labels_path
+    classes = pictures.class_count(session) if session else data.classes or 0
+    names = (session and session.pictures.names) or data.names(classes)
     if data.classes and data.classes != classes:
         findings.add(
             found.MISMATCH, data.path, f"classes={data.classes}, but the network has {classes}"
@@ -122,23 +122,23 @@ def check_project(data_path: str, cfg: str | None, weights: str | None) -> Datas
     """Everything that is wrong. A cfg or weights that do not load are one finding among the
     rest.
     """
-    data, model, refusal = read_data_file(data_path), None, None
+    data, session, refusal = read_data_file(data_path), None, None
     if cfg:
         text = read_definition(cfg)
         try:
-            model = Model(
+            session = Session(
                 DarknetDefinition.choose(text, cfg, "auto", weights), Weights(), EngineOptions()
             )
-            model.load_weights([weights] if weights else [], allow_fresh=True)
+            session.load_weights([weights] if weights else [], allow_fresh=True)
         except Error as error:
             refusal = error
-    dataset = read_dataset(data, model, splits_of(data), open_pictures=True)
+    dataset = read_dataset(data, session, splits_of(data), open_pictures=True)
     if refusal:
         dataset.findings.add(
             found.MISMATCH, refusal.where, "; ".join(filter(None, [refusal.message, refusal.hint]))
         )
-    elif weights and model and isinstance(model.definition, DarknetDefinition):
-        _check_seen(model.definition, weights, dataset.findings)
+    elif weights and session and isinstance(session.definition, DarknetDefinition):
+        _check_seen(session.definition, weights, dataset.findings)
     return dataset
 
 
@@ -153,9 +153,9 @@ def _check_seen(definition: DarknetDefinition, weights: files.PathLike, findings
         findings.add(found.ALREADY_TRAINED, weights, detail)
 
 
-def read_validation(path: files.PathLike, model: Model) -> Dataset:
+def read_validation(path: files.PathLike, session: Session) -> Dataset:
     """The pictures to score on. A score on part of them would mislead, so none may be missing."""
-    dataset = read_dataset(read_data_file(path), model, ["valid"], open_pictures=False)
+    dataset = read_dataset(read_data_file(path), session, ["valid"], open_pictures=False)
     if found.MISSING_PICTURE in dataset.findings:
         raise Error(dataset.findings.describe(found.MISSING_PICTURE), hint="correct the list")
     dataset.findings.report()

@@ -16,7 +16,7 @@ from darkroast.errors import one_of, require
 from darkroast.graph.core import Array
 from darkroast.images.fitting import Size
 from darkroast.network import pictures
-from darkroast.network.model import Model
+from darkroast.network.session import Session
 
 Track: TypeAlias = Callable[[Sequence[Any]], Iterable[Any]]  # such as a progress bar
 
@@ -34,7 +34,7 @@ class DetectorScore:
 
 
 def judge(
-    model: Model,
+    session: Session,
     samples: Sequence[Sample],
     threshold: float,
     *,
@@ -46,11 +46,11 @@ def judge(
     sizes: list[Size] = []
 
     def prepare(sample: Sample) -> pictures.Prepared:
-        prepared = pictures.prepare_picture(model, sample.picture)
+        prepared = pictures.prepare_picture(session, sample.picture)
         sizes.append(prepared.source)
         return prepared
 
-    detections = pictures.detect_all(model, map_ahead(prepare, samples), threshold, nms)
+    detections = pictures.detect_all(session, map_ahead(prepare, samples), threshold, nms)
     for index, (sample, found) in enumerate(zip(track(samples), detections)):
         extent = np.array(sizes[index] * 2, np.float32)
         yield Judged(
@@ -65,7 +65,7 @@ def judge(
 
 
 def score_detector(
-    model: Model,
+    session: Session,
     samples: Sequence[Sample],
     protocol: str = "darknet",
     *,
@@ -76,8 +76,8 @@ def score_detector(
     if one_of("protocol", protocol, PROTOCOLS) == "coco":
         require("faster_coco_eval", extra="train", purpose="the COCO protocol")
     threshold = _COCO_THRESHOLD if protocol == "coco" else _THRESHOLD
-    judged = list(judge(model, samples, threshold, clip=protocol != "darknet", track=track))
-    classes = pictures.class_count(model)
+    judged = list(judge(session, samples, threshold, clip=protocol != "darknet", track=track))
+    classes = pictures.class_count(session)
     rankings = rank(judged, classes, overlap, voc=protocol.startswith("voc"))
     more: dict[str, float] = {}
     if protocol == "coco":
@@ -141,11 +141,11 @@ def _coco(judged: Sequence[Judged], classes: int) -> tuple[list[float], dict[str
 
 
 def label_ranks(
-    model: Model, samples: Sequence[Sample], top: int, track: Track = iter
+    session: Session, samples: Sequence[Sample], top: int, track: Track = iter
 ) -> Iterator[int]:
     """Where each picture's own class comes among the best `top`, from 0; `top` if it does not."""
     results = pictures.classify_all(
-        model, pictures.prepare_all(model, [s.picture for s in samples]), top
+        session, pictures.prepare_all(session, [s.picture for s in samples]), top
     )
     for sample, result in zip(track(samples), results):
         best = result.classes.tolist()
@@ -153,17 +153,17 @@ def label_ranks(
 
 
 def score_classifier(
-    model: Model, samples: Sequence[Sample], track: Track = iter
+    session: Session, samples: Sequence[Sample], track: Track = iter
 ) -> dict[str, float]:
-    ranks = np.array(list(label_ranks(model, samples, 5, track)))
+    ranks = np.array(list(label_ranks(session, samples, 5, track)))
     return {"top1": float((ranks < 1).mean()), "top5": float((ranks < 5).mean())}
 
 
-def test_passes(model: Model, count: int) -> Iterator[tuple[dict[str, Array], float]]:
+def test_passes(session: Session, count: int) -> Iterator[tuple[dict[str, Array], float]]:
     """A Caffe net's outputs and loss on each of its data layers' next batches."""
     for _ in range(count):
-        graph, feeds = model.setting(None)
-        values = model.run(graph, [*graph.outputs.values(), *graph.losses], feeds)
+        graph, feeds = session.setting(None)
+        values = session.run(graph, [*graph.outputs.values(), *graph.losses], feeds)
         loss = sum(weight * float(values[value].sum()) for value, weight in graph.losses.items())
         yield {name: values[value] for name, value in graph.outputs.items()}, loss
 

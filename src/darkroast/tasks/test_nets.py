@@ -11,13 +11,13 @@ from darkroast.engines.choice import checked
 from darkroast.errors import Error
 from darkroast.graph.weights import Weights
 from darkroast.network.loading import read_definition
-from darkroast.network.model import Model
+from darkroast.network.session import Session
 from darkroast.solver.rules import RULES
 
 
 def open_test_nets(
     path: str, weights: files.PathLike, *, allow_python: bool, **options: Any
-) -> list[tuple[Model, int]]:
+) -> list[tuple[Session, int]]:
     """Each test net with its `test_iter`, or nothing if the file is not a solver."""
     if not is_solver(text := read_definition(path)):
         return []
@@ -26,9 +26,9 @@ def open_test_nets(
         definition = CaffeDefinition(
             choice.net, choice.state, allow_python=allow_python, must_read=True
         )
-        model = Model(definition, Weights(), checked(EngineOptions(**options)))
-        model.load_weights([weights])
-        nets.append((model, choice.passes))
+        session = Session(definition, Weights(), checked(EngineOptions(**options)))
+        session.load_weights([weights])
+        nets.append((session, choice.passes))
     if not nets:
         raise Error("has no test net", where=path, hint="add test_iter and test_interval")
     return nets

@@ -10,7 +10,7 @@ import numpy as np
 
 from darkroast.errors import Error, require_torch
 from darkroast.graph.core import Array, Graph, Layer
-from darkroast.network.model import Model
+from darkroast.network.session import Session
 from darkroast.network.stepping import run_layer, step_through
 from darkroast.passes.structure import select
 
@@ -34,29 +34,29 @@ def median_seconds(work: Callable[[], object], repeats: int) -> float:
     return median(durations)
 
 
-def time_layers(model: Model, repeats: int, *, backward: bool) -> Timing:
+def time_layers(session: Session, repeats: int, *, backward: bool) -> Timing:
     if repeats < 1:
         raise Error(f"{repeats} repeats were asked for, but at least 1 is needed")
     if backward:
         require_torch("timing the backward pass")
-    graph, random = model.graph, np.random.default_rng(0)
+    graph, random = session.graph, np.random.default_rng(0)
     feeds = {
         value: random.random(graph.shape(value), np.float32) for value in graph.inputs.values()
     }
     forwards, backwards = {}, {}
-    for index, values in step_through(model, graph, feeds):
+    for index, values in step_through(session, graph, feeds):
         layer = graph.layers[index]
         forwards[layer.name] = median_seconds(
-            partial(run_layer, model, graph, layer, values), repeats
+            partial(run_layer, session, graph, layer, values), repeats
         )
         if backward:
-            backwards[layer.name] = _backward_seconds(model, graph, layer, values, repeats)
-    whole = median_seconds(partial(model.run, graph, graph.outputs.values(), feeds), repeats)
+            backwards[layer.name] = _backward_seconds(session, graph, layer, values, repeats)
+    whole = median_seconds(partial(session.run, graph, graph.outputs.values(), feeds), repeats)
     return Timing(whole, forwards, backwards)
 
 
 def _backward_seconds(
-    model: Model, graph: Graph, layer: Layer, values: Mapping[str, Array], repeats: int
+    session: Session, graph: Graph, layer: Layer, values: Mapping[str, Array], repeats: int
 ) -> float:
     import torch
 
@@ -66,14 +66,14 @@ def _backward_seconds(
 
     if not layer.inputs:
         return 0.0
-    device = find_device(model.options.device)
+    device = find_device(session.options.device)
     part = optimise(
         select(graph, [port.value for port in layer.outputs], [port.value for port in layer.inputs])
     )
     arrays = {
-        **model.states_for(graph),
+        **session.states_for(graph),
         **values,
-        **{key: model.weights[key] for key in part.params},
+        **{key: session.weights[key] for key in part.params},
     }
     leaves = {
         name: torch.tensor(arrays[name], device=device, requires_grad=True)

@@ -24,7 +24,7 @@ from darkroast.engines.pytorch.devices import find_device
 from darkroast.errors import Error, warn
 from darkroast.graph.weights import Weights
 from darkroast.network.loading import read_definition
-from darkroast.network.model import Definition, Model
+from darkroast.network.session import Definition, Session
 from darkroast.solver import events
 from darkroast.solver.loop import Loop
 from darkroast.solver.optimiser import Optimiser
@@ -74,17 +74,17 @@ def assemble(request: Request) -> Run:
         read_data_file(request.data) if isinstance(request.data, str | os.PathLike) else None
     )
 
-    def open_model(definition: Definition) -> Model:
-        model = Model(definition, weights, options)
-        model.reseed(Share(weights.seed, ranks.rank, ranks.world))
-        return model
+    def open_session(definition: Definition) -> Session:
+        session = Session(definition, weights, options)
+        session.reseed(Share(weights.seed, ranks.rank, ranks.world))
+        return session
 
     job: Job
     if looks_like_cfg(text):
-        model = open_model(
+        session = open_session(
             DarknetDefinition.choose(text, path, request.dialect, starts[0] if starts else None)
         )
-        job, settings = _darknet_job(model, solver, data_file, request)
+        job, settings = _darknet_job(session, solver, data_file, request)
     else:
         assert solver
         if data_file:
@@ -94,7 +94,7 @@ def assemble(request: Request) -> Run:
                 hint="leave --data out",
             )
         choice, settings = solver.training_net(request.level, request.stages), solver.settings
-        model = open_model(
+        session = open_session(
             CaffeDefinition(
                 choice.net,
                 choice.state,
@@ -104,12 +104,12 @@ def assemble(request: Request) -> Run:
         )
         tests = [
             (
-                Model(
+                Session(
                     CaffeDefinition(
                         test.net,
                         test.state,
                         allow_python=request.allow_python,
-                        trained=model.graph.layers,
+                        trained=session.graph.layers,
                         must_read=request.data is None,
                     ),
                     weights,
@@ -120,14 +120,14 @@ def assemble(request: Request) -> Run:
             for test in solver.test_nets(choice.net)
         ]
         job = CaffeJob(
-            model, settings, tests, _batches(request), mixed_precision=request.mixed_precision
+            session, settings, tests, _batches(request), mixed_precision=request.mixed_precision
         )
     if starts:
         _load_start(job, starts, request.partial)
     if request.test_interval is not None:
         settings = replace(settings, test_interval=request.test_interval)
     ranks.copy_leader(list(job.tensors.values()))
-    loop = Loop(settings, job, Optimiser(settings.type, model.graph.params, job.tensors), ranks)
+    loop = Loop(settings, job, Optimiser(settings.type, session.graph.params, job.tensors), ranks)
     return Run(job, loop, _snapshots(job, loop, solver, data_file, request), solver)
 
 
@@ -169,9 +169,9 @@ def _batches(request: Request) -> Iterable[Any] | None:
 
 
 def _darknet_job(
-    model: Model, solver: SolverFile | None, data_file: DataFile | None, request: Request
+    session: Session, solver: SolverFile | None, data_file: DataFile | None, request: Request
 ) -> tuple[Job, Settings]:
-    definition = model.definition
+    definition = session.definition
     assert isinstance(definition, DarknetDefinition)
     settings, data = definition.settings, _batches(request)
     if solver:  # the cfg still says how large a batch is
@@ -182,12 +182,12 @@ def _darknet_job(
     dataset: Dataset | None = None
     if data_file:
         data_file.needed("train")
-        dataset = read_dataset(data_file, model, splits_of(data_file), open_pictures=True)
+        dataset = read_dataset(data_file, session, splits_of(data_file), open_pictures=True)
         dataset.findings.report()
-        model.pictures.names = dataset.names
+        session.pictures.names = dataset.names
     if dataset and "valid" in dataset.splits and not solver:
         epoch = len(dataset.splits["train"]) / (
-            definition.rows_per_pass * settings.iter_size * model.share.world
+            definition.rows_per_pass * settings.iter_size * session.share.world
         )
         settings = replace(
             settings, test_interval=max(int(_EPOCHS_BETWEEN_TESTS * epoch), _LEAST_BETWEEN_TESTS)
@@ -196,23 +196,23 @@ def _darknet_job(
         settings = replace(settings, snapshot=0)
     workers = min(max(usable_cores() // 2, 1), 8) if request.workers is None else request.workers
     return DarknetJob(
-        model, settings, dataset or data, workers=workers, mixed_precision=request.mixed_precision
+        session, settings, dataset or data, workers=workers, mixed_precision=request.mixed_precision
     ), settings
 
 
 def _load_start(job: Job, paths: Sequence[files.PathLike], partial: bool) -> None:
-    for model in job.test_models:
-        if set(model.graph.params) - set(job.model.graph.params):
-            model.load_weights(paths, allow_fresh=True, allow_extra=partial)
-    job.model.warn_of_fresh(
-        job.model.load_weights(paths, allow_fresh=True, allow_extra=partial), paths[-1]
+    for session in job.test_sessions:
+        if set(session.graph.params) - set(job.session.graph.params):
+            session.load_weights(paths, allow_fresh=True, allow_extra=partial)
+    job.session.warn_of_fresh(
+        job.session.load_weights(paths, allow_fresh=True, allow_extra=partial), paths[-1]
     )
 
 
 def _snapshots(
     job: Job, loop: Loop, solver: SolverFile | None, data_file: DataFile | None, request: Request
 ) -> Snapshots:
-    average = Average(loop.settings, job.model.graph, job.tensors)
+    average = Average(loop.settings, job.session.graph, job.tensors)
     if solver:
         snapshots: Snapshots = CaffeSnapshots(solver, request.out, job, loop, average)
     else:

@@ -11,7 +11,7 @@ from darkroast.data.prefetch import Stream
 from darkroast.engines.pytorch.runner import to_array
 from darkroast.errors import Error, some
 from darkroast.graph.core import Array, Graph
-from darkroast.network.model import Model
+from darkroast.network.session import Session
 from darkroast.solver import events
 from darkroast.solver.settings import Settings
 from darkroast.tasks.evaluate import mean_of_passes, test_passes
@@ -21,41 +21,41 @@ from darkroast.training.job import Batch, Job, Objective
 class CaffeJob(Job):
     def __init__(
         self,
-        model: Model,
+        session: Session,
         settings: Settings,
-        tests: Sequence[tuple[Model, int]],
+        tests: Sequence[tuple[Session, int]],
         data: Iterable[Any] | None,
         *,
         mixed_precision: bool,
     ) -> None:
-        super().__init__(model, max_iter=settings.max_iter, mixed_precision=mixed_precision)
-        self._tests, self.test_models = tests, [test for test, _ in tests]
+        super().__init__(session, max_iter=settings.max_iter, mixed_precision=mixed_precision)
+        self._tests, self.test_sessions = tests, [test for test, _ in tests]
         self._given = None if data is None else Stream(GivenBatches(data), workers=0)
         self.held_inputs: dict[str, Any] = {}  # what a pycaffe script has put in the input blobs
         self.keeps_every_blob = False
         self.last_test_outputs: list[Mapping[str, Array]] = []
-        self.pin_batches(model.streams)
+        self.pin_batches(session.streams)
 
     def streams(self) -> list[Stream[Any]]:
-        own = [self._given] if self._given else self.model.streams
-        return [*own, *(stream for test in self.test_models for stream in test.streams)]
+        own = [self._given] if self._given else self.session.streams
+        return [*own, *(stream for test in self.test_sessions for stream in test.streams)]
 
     def next_batch(self) -> Batch:
-        model = self.model
+        session = self.session
         if self._given:
             batch = next(self._given)
-            inputs = model.inputs_from(
-                batch if isinstance(batch, Mapping) else dict(zip(model.graph.inputs, batch))
+            inputs = session.inputs_from(
+                batch if isinstance(batch, Mapping) else dict(zip(session.graph.inputs, batch))
             )
         else:
-            inputs = self.held_inputs | model.inputs_from(None)
-        if absent := [name for name in model.graph.inputs if name not in inputs]:
+            inputs = self.held_inputs | session.inputs_from(None)
+        if absent := [name for name in session.graph.inputs if name not in inputs]:
             raise Error(
                 f"nothing feeds the input {some(absent)}",
-                where=model.definition.path,
+                where=session.definition.path,
                 hint="use a data layer, or give the solver batches as data=",
             )
-        graph = model.graph_for({name: tuple(array.shape) for name, array in inputs.items()})
+        graph = session.graph_for({name: tuple(array.shape) for name, array in inputs.items()})
         return Batch(graph, {graph.inputs[name]: array for name, array in inputs.items()})
 
     def values_needed(self, graph: Graph) -> list[str]:
@@ -68,7 +68,7 @@ class CaffeJob(Job):
         if not batch.graph.losses:
             raise Error(
                 "has no loss to train",
-                where=self.model.definition.path,
+                where=self.session.definition.path,
                 hint="add a loss layer or a loss_weight",
             )
         loss = torch.stack(
@@ -80,7 +80,7 @@ class CaffeJob(Job):
         return {
             name: array
             for name, array in sorted(self.last_blobs().items())
-            if name in self.model.graph.outputs
+            if name in self.session.graph.outputs
         }
 
     def last_blobs(self) -> dict[str, Array]:

@@ -15,7 +15,7 @@ from darkroast.errors import Error
 from darkroast.graph.core import Graph
 from darkroast.graph.heads import BoxHead, Head
 from darkroast.losses.heads import head_gradient, values_needed
-from darkroast.network.model import Model
+from darkroast.network.session import Session
 from darkroast.solver import events
 from darkroast.solver.settings import Settings
 from darkroast.tasks.check import Dataset
@@ -26,27 +26,27 @@ from darkroast.training.job import Batch, Job, Objective
 class DarknetJob(Job):
     def __init__(
         self,
-        model: Model,
+        session: Session,
         settings: Settings,
         data: Dataset | Iterable[Any] | None,
         *,
         workers: int,
         mixed_precision: bool,
     ) -> None:
-        super().__init__(model, max_iter=settings.max_iter, mixed_precision=mixed_precision)
-        assert isinstance(model.definition, DarknetDefinition)
-        self.definition, self._passes = model.definition, settings.iter_size
+        super().__init__(session, max_iter=settings.max_iter, mixed_precision=mixed_precision)
+        assert isinstance(session.definition, DarknetDefinition)
+        self.definition, self._passes = session.definition, settings.iter_size
         self.seen = 0  # pictures, as Darknet counts them
         self._dataset = data if isinstance(data, Dataset) else None
         self._stream: Stream[Any] | None = None
         if isinstance(data, Dataset):
             self._stream = Stream(self._pictures, workers=workers)
             self.pin_batches([self._stream])
-            self.test_models = [model] if "valid" in data.splits else []
+            self.test_sessions = [session] if "valid" in data.splits else []
         elif data is not None:
             self._stream = Stream(GivenBatches(data), workers=0)
-        model.graph_for(
-            {INPUT: (self.definition.rows_per_pass, *model.graph.shape(INPUT)[1:])},
+        session.graph_for(
+            {INPUT: (self.definition.rows_per_pass, *session.graph.shape(INPUT)[1:])},
             training=True,
             deltas=True,
         )
@@ -61,7 +61,7 @@ class DarknetJob(Job):
             None if self._dataset.is_detection else len(self._dataset.names),
             self._passes,
             self._max_iter,
-            self.model.share,
+            self.session.share,
         )(index)
 
     def streams(self) -> list[Stream[Any]]:
@@ -79,8 +79,8 @@ class DarknetJob(Job):
             raise Error(f"a batch is a {type(batch).__name__}, but a pair (input, truth) is needed")
         x, truth = batch
         if not self._dataset:
-            x, truth = self.model.inputs_from(x)[INPUT], np.asarray(truth, np.float32)
-        graph = self.model.graph_for({INPUT: tuple(x.shape)}, training=True, deltas=True)
+            x, truth = self.session.inputs_from(x)[INPUT], np.asarray(truth, np.float32)
+        graph = self.session.graph_for({INPUT: tuple(x.shape)}, training=True, deltas=True)
         self.seen += self.definition.rows_per_pass
         return Batch(graph, {graph.inputs[INPUT]: x}, truth)
 
@@ -110,15 +110,15 @@ class DarknetJob(Job):
         return Objective(torch.stack(costs).mean() / shape[0], roots)
 
     def test(self, iteration: int) -> events.Tested:
-        if not self.test_models or not self._dataset:
+        if not self.test_sessions or not self._dataset:
             return events.Tested(iteration, [], [])
-        samples, states = self._dataset.splits["valid"], self.model.states
-        self.model.states = {}
+        samples, states = self._dataset.splits["valid"], self.session.states
+        self.session.states = {}
         try:
             if self._dataset.is_detection:
                 return events.Tested(
-                    iteration, [{"map": score_detector(self.model, samples).map}], [None]
+                    iteration, [{"map": score_detector(self.session, samples).map}], [None]
                 )
-            return events.Tested(iteration, [score_classifier(self.model, samples)], [None])
+            return events.Tested(iteration, [score_classifier(self.session, samples)], [None])
         finally:
-            self.model.states = states
+            self.session.states = states

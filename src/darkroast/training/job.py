@@ -15,7 +15,7 @@ from darkroast.engines.pytorch.program import Program
 from darkroast.engines.pytorch.runner import Tensors, optimise, to_array, to_tensor
 from darkroast.engines.pytorch.training_ops import seeded
 from darkroast.graph.core import PROGRESS, Graph, Layer
-from darkroast.network.model import Model, Recent
+from darkroast.network.session import Recent, Session
 from darkroast.passes.structure import select
 from darkroast.solver import events
 
@@ -36,10 +36,10 @@ class Objective:
 
 
 class Job(ABC):
-    def __init__(self, model: Model, *, max_iter: int, mixed_precision: bool) -> None:
-        self.model, self.device = model, find_device(model.options.device)
-        self.tensors = Tensors.of(model.weights, self.device).take(model.graph.params)
-        self.test_models: list[Model] = []
+    def __init__(self, session: Session, *, max_iter: int, mixed_precision: bool) -> None:
+        self.session, self.device = session, find_device(session.options.device)
+        self.tensors = Tensors.of(session.weights, self.device).take(session.graph.params)
+        self.test_sessions: list[Session] = []
         self._max_iter, self._mixed_precision = max_iter, mixed_precision
         self._programs: Recent[tuple[Graph, Program]] = Recent(32)
         self._batches: list[Batch] = []  # of the current iteration
@@ -65,8 +65,8 @@ class Job(ABC):
     def reseed(self, seed: int) -> None:
         for stream in self.streams():
             stream.discard()
-        for model in (self.model, *self.test_models):
-            model.reseed(replace(model.share, seed=seed))
+        for session in (self.session, *self.test_sessions):
+            session.reseed(replace(session.share, seed=seed))
 
     def pin_batches(self, streams: Iterable[Stream[Any]]) -> None:
         """Have the loader's threads page-lock what goes to a GPU, so that it copies in the
@@ -91,16 +91,16 @@ class Job(ABC):
         self._values = (
             values if observe else {name: value.detach() for name, value in values.items()}
         )
-        self.model.weights.touch()
+        self.session.weights.touch()
         return objective.loss.detach()
 
     def _forward(self, index: int, observe: bool) -> dict[str, Tensor]:
-        batch, share = self._batches[index], self.model.share
+        batch, share = self._batches[index], self.session.share
         graph = batch.graph
         _, program = self._programs.get(
             (id(graph), observe), lambda: (graph, self._compile(graph, observe))
         )
-        feeds = {**self.model.states_for(graph), **batch.feeds}
+        feeds = {**self.session.states_for(graph), **batch.feeds}
         if PROGRESS in graph.constants:
             feeds[PROGRESS] = np.array((self._iteration + 1) / max(self._max_iter, 1), np.float32)
         with (
@@ -110,7 +110,7 @@ class Job(ABC):
             values = program(
                 {**self.tensors, **{name: to_tensor(x, self.device) for name, x in feeds.items()}}
             )
-        self.model.states |= {
+        self.session.states |= {
             state.initial: to_array(values[state.final].float()) for state in graph.states
         }
         for value in values.values() if observe else ():
@@ -139,7 +139,7 @@ class Job(ABC):
         return {}
 
     def after_update(self, iteration: int) -> None:
-        self.model.weights.touch()
+        self.session.weights.touch()
 
     def magnitudes(self) -> list[events.Magnitude]:
         def magnitude(layer: Layer, what: str, tensor: Tensor) -> events.Magnitude:

@@ -50,7 +50,7 @@ class Snapshots(ABC):
             path.unlink(missing_ok=True)
 
     def write(self, *, final: bool) -> list[str]:
-        for layer in self.job.model.graph.layers:
+        for layer in self.job.session.graph.layers:
             if not all(self.job.tensors[key].isfinite().all() for key in layer.params):
                 raise Error(
                     f"training stopped after iteration {self.loop.iteration}: the weights of layer "
@@ -66,16 +66,16 @@ class Snapshots(ABC):
     def restore(self, path: str) -> None:
         resume, job = read_resume(path), self.job
         self._read(path)
-        job.reseed(resume.seed if resume else job.model.share.seed)
+        job.reseed(resume.seed if resume else job.session.share.seed)
         self.best_score = resume.best_score if resume else None
         for stream in job.streams():
             stream.position = 0
         arrays = resume.arrays if resume else {}
-        for index, model in enumerate([job.model, *job.test_models]):
-            model.states = (
+        for index, session in enumerate([job.session, *job.test_sessions]):
+            session.states = (
                 _under(arrays, f"state/{index}/")
-                if not index or model is not job.model
-                else model.states
+                if not index or session is not job.session
+                else session.states
             )
         self.average.values = {
             key: torch.tensor(a, device=job.device) for key, a in _under(arrays, "average/").items()
@@ -115,23 +115,27 @@ class Snapshots(ABC):
         arrays |= {
             f"average/{key}": to_array(tensor) for key, tensor in self.average.values.items()
         }
-        for index, model in enumerate([job.model, *job.test_models]):
+        for index, session in enumerate([job.session, *job.test_sessions]):
             arrays |= {
                 f"state/{index}/{name}": np.asarray(torch.as_tensor(s).cpu())
-                for name, s in model.states.items()
+                for name, s in session.states.items()
             }
         positions = [stream.position for stream in job.streams()]
-        return Resume(self.loop.iteration, job.model.share.seed, positions, self.best_score, arrays)
+        return Resume(
+            self.loop.iteration, job.session.share.seed, positions, self.best_score, arrays
+        )
 
     def write_weights(self, path: files.PathLike) -> None:
-        model = self.job.model
+        session = self.job.session
         if isinstance(self.job, DarknetJob):
             self.job.definition.header = replace(self.job.definition.header, seen=self.job.seen)
-        model.definition.write_weights(path, model.graph, model.weights)
+        session.definition.write_weights(path, session.graph, session.weights)
 
     def _load_weights(self, path: str, *, allow_fresh: bool) -> None:
-        model = self.job.model
-        model.warn_of_fresh(model.load_weights([path], allow_fresh=allow_fresh, whole=True), path)
+        session = self.job.session
+        session.warn_of_fresh(
+            session.load_weights([path], allow_fresh=allow_fresh, whole=True), path
+        )
         if isinstance(self.job, DarknetJob):
             self.job.seen = self.job.definition.header.seen
 
@@ -217,14 +221,14 @@ class CaffeSnapshots(Snapshots):
         return os.path.join(os.path.dirname(self.prefix), newest[0]) if newest else None
 
     def _write(self, *, final: bool) -> list[str]:
-        model, loop, hdf5 = self.job.model, self.loop, self._solver.uses_hdf5
+        session, loop, hdf5 = self.job.session, self.loop, self._solver.uses_hdf5
         stem, ending = f"{self.prefix}_iter_{loop.iteration}", ".h5" * hdf5
-        if isinstance(model.definition, CaffeDefinition):
+        if isinstance(session.definition, CaffeDefinition):
             # After an update, Caffe's diffs hold the step that it took.
             steps = loop.optimiser.steps.items() if self._solver.message.snapshot_diff else None
             diffs = None if steps is None else {key: to_array(step) for key, step in steps}
-            model.definition.write_weights(
-                weights := f"{stem}.caffemodel{ending}", model.graph, model.weights, diffs=diffs
+            session.definition.write_weights(
+                weights := f"{stem}.caffemodel{ending}", session.graph, session.weights, diffs=diffs
             )
         else:
             self.write_weights(weights := f"{stem}.weights")

@@ -87,8 +87,8 @@ class Solver:
         self._run = assemble(request)
         self._signal_effects: Mapping[str, str] = DEFAULT_EFFECTS
         self._is_prepared = False
-        self.network = Network(self._run.job.model)
-        self.test_networks = [Network(model) for model in self._run.job.test_models]
+        self.network = Network(self._run.job.session)
+        self.test_networks = [Network(session) for session in self._run.job.test_sessions]
 
     @property
     def iteration(self) -> int:
@@ -109,7 +109,7 @@ class Solver:
         """Each layer's gradients, summed over the passes. `on_gradients` may change them in
         place.
         """
-        optimiser, layers = self._run.loop.optimiser, self._run.job.model.graph.layers
+        optimiser, layers = self._run.loop.optimiser, self._run.job.session.graph.layers
         return {layer.name: optimiser.gradients(layer.params) for layer in layers if layer.params}
 
     def step(self, count: int = 1) -> list[float]:

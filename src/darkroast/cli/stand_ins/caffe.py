@@ -8,8 +8,8 @@ from darkroast.cli.stand_ins.caffe_log import SolverLog, elements, log
 from darkroast.cli.stand_ins.parsing import Verb, dispatch
 from darkroast.errors import Error, one_of, require_torch
 from darkroast.network.loading import load
-from darkroast.network.model import Model
-from darkroast.network.network import model_of
+from darkroast.network.network import session_of
+from darkroast.network.session import Session
 
 
 def _needed(arguments: Namespace, flag: str) -> str:
@@ -66,7 +66,7 @@ def _train(arguments: Namespace) -> None:
     log("caffe.cpp:248", "Starting Optimization")
     log(
         "solver.cpp:272",
-        f"Solving {getattr(getattr(run.job.model.definition, 'message', None), 'name', '')}",
+        f"Solving {getattr(getattr(run.job.session.definition, 'message', None), 'name', '')}",
     )
     log("solver.cpp:273", f"Learning Rate Policy: {run.solver_file.message.lr_policy}")
     run.loop.listeners.append(SolverLog(run))
@@ -80,12 +80,12 @@ def _train(arguments: Namespace) -> None:
     log("caffe.cpp:259", "Optimization Done.")
 
 
-def _open(arguments: Namespace, weights: str | None, phase: str) -> Model:
+def _open(arguments: Namespace, weights: str | None, phase: str) -> Session:
     if arguments.iterations < 1:
         raise Error(f"-iterations is {arguments.iterations}, but at least 1 is needed")
     device = f"cuda:{arguments.gpu.replace('all', '0').split(',')[0]}" if arguments.gpu else "cpu"
     state = {"phase": phase, "level": arguments.level, "stages": _items(arguments.stage)}
-    return model_of(
+    return session_of(
         load(
             _needed(arguments, "model"),
             weights,
@@ -99,25 +99,25 @@ def _open(arguments: Namespace, weights: str | None, phase: str) -> Model:
 def _test(arguments: Namespace) -> None:
     from darkroast.tasks.evaluate import mean_of_passes, test_passes
 
-    model, passes = _open(arguments, _needed(arguments, "weights"), "test"), []
+    session, passes = _open(arguments, _needed(arguments, "weights"), "test"), []
     log("caffe.cpp:290", f"Running for {arguments.iterations} iterations.")
-    for index, result in enumerate(test_passes(model, arguments.iterations)):
+    for index, result in enumerate(test_passes(session, arguments.iterations)):
         passes.append(result)
-        for text in elements(model.graph, result[0], weighted=False):
+        for text in elements(session.graph, result[0], weighted=False):
             log("caffe.cpp:313", f"Batch {index}, {text}")
     means, loss = mean_of_passes(passes)
     log("caffe.cpp:318", f"Loss: {loss:g}")
-    for text in elements(model.graph, means):
+    for text in elements(session.graph, means):
         log("caffe.cpp:330", text)
 
 
 def _time(arguments: Namespace) -> None:
     from darkroast.tasks.timing import time_layers
 
-    model = _open(arguments, None, arguments.phase)
+    session = _open(arguments, None, arguments.phase)
     log("caffe.cpp:374", "*** Benchmark begins ***")
     log("caffe.cpp:375", f"Testing for {arguments.iterations} iterations.")
-    timing = time_layers(model, arguments.iterations, backward=True)
+    timing = time_layers(session, arguments.iterations, backward=True)
     log("caffe.cpp:406", "Average time per layer: ")
     for name, seconds in timing.forward.items():
         log("caffe.cpp:409", f"{name:>10}\tforward: {seconds * 1e3:g} ms.")

@@ -45,13 +45,13 @@ class SolverLog:
             log("solver.cpp:310", f"Iteration {event.iteration}, loss = {event.smoothed_loss:g}")
 
     def _tested(self, event: events.Tested) -> None:
-        for index, (model, scores, loss) in enumerate(
-            zip(self._run.job.test_models, event.scores, event.losses)
+        for index, (session, scores, loss) in enumerate(
+            zip(self._run.job.test_sessions, event.scores, event.losses)
         ):
             log("solver.cpp:330", f"Iteration {event.iteration}, Testing net (#{index})")
             if self._run.loop.settings.test_compute_loss and loss is not None:
                 log("solver.cpp:383", f"Test loss: {loss:g}")
-            for number, text in enumerate(elements(model.graph, scores)):
+            for number, text in enumerate(elements(session.graph, scores)):
                 log("solver.cpp:397", f"    Test net output #{number}: {text}")
 
     def _updated(self, event: events.Updated) -> None:
@@ -74,7 +74,7 @@ class SolverLog:
                     f"{seconds:g}s/{settings.display} iters), loss = {event.smoothed_loss:g}"
                 ),
             )
-            for number, text in enumerate(elements(self._run.job.model.graph, event.outputs)):
+            for number, text in enumerate(elements(self._run.job.session.graph, event.outputs)):
                 log("solver.cpp:237", f"    Train net output #{number}: {text}")
         if any(start == t for start, _ in settings.schedule.milestones):
             log(

@@ -20,14 +20,14 @@ from darkroast.errors import Error
 from darkroast.images.drawing import save_picture
 from darkroast.network import pictures
 from darkroast.network.loading import load
-from darkroast.network.model import Model
-from darkroast.network.network import model_of
+from darkroast.network.network import session_of
 from darkroast.network.results import Detections
+from darkroast.network.session import Session
 
 _NMS = 0.45
 
 
-def open_project(arguments: Namespace) -> tuple[DataFile, Model]:
+def open_project(arguments: Namespace) -> tuple[DataFile, Session]:
     data = read_data_file(arguments.data)
     network = load(
         arguments.cfg,
@@ -37,7 +37,7 @@ def open_project(arguments: Namespace) -> tuple[DataFile, Model]:
         letterbox=getattr(arguments, "letter_box", False) or None,
         optimize="startup" if getattr(arguments, "image", None) else "speed",
     )
-    return data, model_of(network)
+    return data, session_of(network)
 
 
 def _paths(image: str | None) -> Iterator[str]:
@@ -54,13 +54,13 @@ def _paths(image: str | None) -> Iterator[str]:
 
 
 def _for_each_picture(
-    model: Model, image: str | None, handle: Callable[[str, pictures.Prepared], None]
+    session: Session, image: str | None, handle: Callable[[str, pictures.Prepared], None]
 ) -> bool:
     """Whether every picture could be read."""
     is_clean = True
     for path in _paths(image):
         try:
-            prepared = pictures.prepare_picture(model, path)
+            prepared = pictures.prepare_picture(session, path)
         except Error as error:
             output.say(f"error: {error}")
             is_clean = False
@@ -85,11 +85,11 @@ def _print_objects(found: Detections, extended: bool) -> None:
 
 
 def test(arguments: Namespace) -> None:
-    (_, model), frames = open_project(arguments), list[dict[str, Any]]()
+    (_, session), frames = open_project(arguments), list[dict[str, Any]]()
 
     def handle(path: str, prepared: pictures.Prepared) -> None:
         start = time.perf_counter()
-        (found,) = pictures.detect_all(model, [prepared], arguments.thresh, _NMS)
+        (found,) = pictures.detect_all(session, [prepared], arguments.thresh, _NMS)
         output.result(
             f"{path}: Predicted in {(time.perf_counter() - start) * 1e3:f} milli-seconds."
         )
@@ -125,7 +125,7 @@ def test(arguments: Namespace) -> None:
                 ),
             )
 
-    is_clean = _for_each_picture(model, arguments.image, handle)
+    is_clean = _for_each_picture(session, arguments.image, handle)
     if arguments.out:
         files.write_text(arguments.out, json.dumps(frames, indent=1, ensure_ascii=False) + "\n")
     if not is_clean:
@@ -145,10 +145,10 @@ def _label_target(picture: str) -> str:
 def demo(arguments: Namespace) -> None:
     from darkroast.tasks.video import detect_in_video
 
-    (_, model), start = open_project(arguments), time.perf_counter()
+    (_, session), start = open_project(arguments), time.perf_counter()
     previous = start
     for count, found in enumerate(
-        detect_in_video(model, arguments.video, arguments.out_filename, arguments.thresh, _NMS), 1
+        detect_in_video(session, arguments.video, arguments.out_filename, arguments.thresh, _NMS), 1
     ):
         now = time.perf_counter()
         output.result("Objects:\n")
@@ -158,16 +158,16 @@ def demo(arguments: Namespace) -> None:
 
 
 def predict(arguments: Namespace) -> None:
-    data, model = open_project(arguments)
+    data, session = open_project(arguments)
 
     def handle(path: str, prepared: pictures.Prepared) -> None:
         start = time.perf_counter()
-        (best,) = pictures.classify_all(model, [prepared], arguments.t or data.top or 1)
+        (best,) = pictures.classify_all(session, [prepared], arguments.t or data.top or 1)
         output.result(
             f"{path}: Predicted in {(time.perf_counter() - start) * 1e3:f} milli-seconds."
         )
         for name, score in zip(best.names, best.scores):
             output.result(f"{name}: {score:f}")
 
-    if not _for_each_picture(model, arguments.image, handle):
+    if not _for_each_picture(session, arguments.image, handle):
         sys.exit(REFUSED)

@@ -13,10 +13,10 @@ def mean_average_precision(arguments: Namespace) -> None:
     from darkroast.tasks.check import read_validation
     from darkroast.tasks.evaluate import score_detector
 
-    _, model = open_project(arguments)
-    dataset, threshold = read_validation(arguments.data, model), arguments.thresh
+    _, session = open_project(arguments)
+    dataset, threshold = read_validation(arguments.data, session), arguments.thresh
     score = score_detector(
-        model,
+        session,
         dataset.splits["valid"],
         overlap=arguments.iou_thresh,
         points=arguments.points,
@@ -74,17 +74,17 @@ def valid(arguments: Namespace) -> None:
     from darkroast.tasks.evaluate import judge
     from darkroast.tasks.submissions import write_coco, write_voc
 
-    data, model = open_project(arguments)
+    data, session = open_project(arguments)
     protocol, samples, classes = (
         one_of("eval", data.protocol, ("voc", "coco")),
         unlabelled(data.needed("valid")),
-        class_count(model),
+        class_count(session),
     )
     results = zip(
         (s.picture for s in samples),
-        judge(model, samples, 0.001, clip=True, nms=0.6, track=output.track),
+        judge(session, samples, 0.001, clip=True, nms=0.6, track=output.track),
     )
-    names: Sequence[str] = model.pictures.names or list(map(str, range(classes)))
+    names: Sequence[str] = session.pictures.names or list(map(str, range(classes)))
     if protocol == "coco":
         write_coco(
             os.path.join(data.results, f"{arguments.out or 'coco_results'}.json"), classes, results
@@ -98,10 +98,10 @@ def classifier_valid(arguments: Namespace) -> None:
     from darkroast.tasks.check import read_validation
     from darkroast.tasks.evaluate import label_ranks
 
-    data, model = open_project(arguments)
+    data, session = open_project(arguments)
     top, firsts, near = data.top or 1, 0, 0
     for index, rank in enumerate(
-        label_ranks(model, read_validation(arguments.data, model).splits["valid"], top)
+        label_ranks(session, read_validation(arguments.data, session).splits["valid"], top)
     ):
         firsts, near = firsts + (rank == 0), near + (rank < top)
         output.result(

@@ -15,7 +15,7 @@ from darkroast.darknet.definition import DarknetDefinition
 from darkroast.darknet.weights_file import read_header
 from darkroast.errors import Error
 from darkroast.network.loading import load
-from darkroast.network.network import model_of
+from darkroast.network.network import session_of
 from darkroast.solver import events
 
 _DEFAULT_EPOCHS_BETWEEN_TESTS = 4
@@ -112,10 +112,10 @@ def calc_anchors(arguments: Namespace) -> None:
 
 
 def partial(arguments: Namespace) -> None:
-    model = model_of(load(arguments.cfg, arguments.weights))
-    count = len(model.graph.layers)
+    session = session_of(load(arguments.cfg, arguments.weights))
+    count = len(session.graph.layers)
     if (
-        not isinstance(model.definition, DarknetDefinition)
+        not isinstance(session.definition, DarknetDefinition)
         or not arguments.layers.isdecimal()
         or not 0 < int(arguments.layers) <= count
     ):
@@ -123,7 +123,7 @@ def partial(arguments: Namespace) -> None:
             f"needs a Darknet net and a count from 1 to {count}, but got {arguments.layers}",
             where=arguments.cfg,
         )
-    model.definition.write_weights(
-        arguments.out, model.graph, model.weights, layers=int(arguments.layers)
+    session.definition.write_weights(
+        arguments.out, session.graph, session.weights, layers=int(arguments.layers)
     )
     output.say(f"Saving weights to {arguments.out}")

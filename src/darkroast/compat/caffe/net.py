@@ -21,8 +21,8 @@ from darkroast.errors import Error, one_of, require_torch, some
 from darkroast.graph.core import Array, Graph
 from darkroast.graph.dims import describe
 from darkroast.network.loading import load
-from darkroast.network.model import Model
-from darkroast.network.network import model_of
+from darkroast.network.network import session_of
+from darkroast.network.session import Session
 
 
 @dataclass(frozen=True)
@@ -57,25 +57,25 @@ class Net(StandIn):
             "stages": stages or (),
         }
         # As in pycaffe, a Python layer runs: the script that names the net is trusted code already.
-        model = model_of(
+        session = session_of(
             load(network_file, **options, device=MODE.device, seed=MODE.seed, allow_python=True)
         )
-        self._adopt(model, Views(model.weights))
+        self._adopt(session, Views(session.weights))
         if weights:
             self.copy_from(weights)
 
-    def _adopt(self, model: Model, views: Views) -> None:
-        if not isinstance(model.definition, CaffeDefinition):
+    def _adopt(self, session: Session, views: Views) -> None:
+        if not isinstance(session.definition, CaffeDefinition):
             raise Error(
-                "is not a Caffe net", where=model.definition.path, hint="use darkroast.load"
+                "is not a Caffe net", where=session.definition.path, hint="use darkroast.load"
             )
-        graph, self._model, self._definition, self._views = (
-            model.graph,
-            model,
-            model.definition,
+        graph, self._session, self._definition, self._views = (
+            session.graph,
+            session,
+            session.definition,
             views,
         )
-        self._listed = list_layers(graph, model.definition.layers)
+        self._listed = list_layers(graph, session.definition.layers)
         self._layer_names = [entry.name for entry in self._listed]
         self._last_run: tuple[Graph, dict[str, Array]] | None = None
         self._passes = 0
@@ -114,7 +114,9 @@ class Net(StandIn):
                 self.blobs[name].reshape(*graph.shape(value))
 
     def reshape(self) -> None:
-        self._resize(self._model.graph_for({name: self.blobs[name].shape for name in self.inputs}))
+        self._resize(
+            self._session.graph_for({name: self.blobs[name].shape for name in self.inputs})
+        )
 
     def _index(self, name: str | None, default: int) -> int:
         return (
@@ -141,13 +143,13 @@ class Net(StandIn):
     @contextmanager
     def _same_randomness(self) -> Iterator[None]:
         """`backward` runs the forward pass again, and must draw the same dropout."""
-        if not any(node.op == "Uniform" for node in self._model.graph.nodes):
+        if not any(node.op == "Uniform" for node in self._session.graph.nodes):
             yield
             return
         require_torch("dropout")
         from darkroast.engines.pytorch.training_ops import seeded
 
-        with seeded(self._model.options.device, self._model.weights.seed, self._passes):
+        with seeded(self._session.options.device, self._session.weights.seed, self._passes):
             yield
 
     def forward(
@@ -158,18 +160,18 @@ class Net(StandIn):
         **inputs: Array,
     ) -> dict[str, Array]:
         """Run the layers from `start` to `end`, and return views of the outputs and of `blobs`."""
-        model = self._model
+        session = self._session
         self._assign(inputs, self.inputs, "data")
         self._views.push()
-        first, last = self._index(start, 0), self._index(end, len(model.graph.layers) - 1)
+        first, last = self._index(start, 0), self._index(end, len(session.graph.layers) - 1)
         if any(
             layer.outputs and layer.outputs[0].name in tops
-            for layer in model.graph.layers[first : last + 1]
+            for layer in session.graph.layers[first : last + 1]
             if not layer.inputs
-            for tops in model.data_tops
+            for tops in session.data_tops
         ):
-            self._store(model.inputs_from(None))
-        graph = model.graph_for({name: self.blobs[name].shape for name in model.graph.inputs})
+            self._store(session.inputs_from(None))
+        graph = session.graph_for({name: self.blobs[name].shape for name in session.graph.inputs})
         layers = graph.layers[first : last + 1]
         made = {
             p.value: p.name
@@ -187,7 +189,7 @@ class Net(StandIn):
         self._passes += 1
         if wanted:
             with self._same_randomness():
-                values = model.run(graph, wanted.values(), feeds)
+                values = session.run(graph, wanted.values(), feeds)
             self._store({name: values[value] for name, value in wanted.items()})
         self._views.pull()
         is_continued = first and self._last_run and self._last_run[0] is graph
@@ -235,7 +237,7 @@ class Net(StandIn):
         wanted = {port.name: port.value for layer in layers[::-1] for port in layer.inputs}
         with self._same_randomness():
             _, gradients = value_gradients(
-                self._model, graph, feeds, upstream, list(wanted.values()), advance=False
+                self._session, graph, feeds, upstream, list(wanted.values()), advance=False
             )
         for name, value in wanted.items():
             self.blobs[name].diff = gradients[value]
@@ -270,12 +272,12 @@ class Net(StandIn):
         }
 
     def clear_param_diffs(self) -> None:
-        for key in self._model.graph.params:
+        for key in self._session.graph.params:
             self._views.array("diff", key)[...] = 0
 
     def copy_from(self, path: files.PathLike) -> None:
         self._views.push()
-        self._model.warn_of_fresh(self._model.load_weights([path], allow_fresh=True), path)
+        self._session.warn_of_fresh(self._session.load_weights([path], allow_fresh=True), path)
         self._views.pull()
 
     load_hdf5 = copy_from
@@ -283,27 +285,29 @@ class Net(StandIn):
     def share_with(self, other: "Net") -> None:
         """Use the other net's parameters, in the layers of the same name."""
         self._views.push()
-        own, model = self._model, other._model
-        shared = Model(self._definition.sharing(model.graph.layers), model.weights, model.options)
+        own, session = self._session, other._session
+        shared = Session(
+            self._definition.sharing(session.graph.layers), session.weights, session.options
+        )
         for mine, layer in zip(own.graph.layers, shared.graph.layers):
-            model.weights.update(
+            session.weights.update(
                 {
                     new: own.weights[old]
                     for old, new in zip(mine.params, layer.params)
-                    if new not in model.graph.params
+                    if new not in session.graph.params
                 }
             )
         self._adopt(shared, other._views)
 
     def save(self, path: files.PathLike, *, hdf5: bool = False) -> None:
         self._views.push()
-        self._definition.write_weights(path, self._model.graph, self._model.weights, hdf5=hdf5)
+        self._definition.write_weights(path, self._session.graph, self._session.weights, hdf5=hdf5)
 
     def save_hdf5(self, path: files.PathLike) -> None:
         self.save(path, hdf5=True)
 
     def set_input_arrays(self, data: Array, labels: Array) -> None:
-        for source, stream in zip(self._definition.sources, self._model.streams):
+        for source, stream in zip(self._definition.sources, self._session.streams):
             if isinstance(source, MemorySource):
                 shape = source.shapes()[0]
                 if (

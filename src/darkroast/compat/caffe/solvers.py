@@ -10,7 +10,7 @@ from darkroast.compat.caffe.net import Net
 from darkroast.compat.caffe.views import Views
 from darkroast.compat.unsupported import StandIn
 from darkroast.errors import Error
-from darkroast.network.model import Model
+from darkroast.network.session import Session
 from darkroast.training.request import Request
 from darkroast.training.solver import open_solver, run_of
 
@@ -35,13 +35,13 @@ class Solver(StandIn):
             )
         self._job, self.param = run.job, run.solver_file.message
         self._job.keeps_every_blob = True
-        self._views = Views(run.job.model.weights)
-        self.net = self._net_over(run.job.model)
-        self.test_nets = [self._net_over(model) for model in run.job.test_models]
+        self._views = Views(run.job.session.weights)
+        self.net = self._net_over(run.job.session)
+        self.test_nets = [self._net_over(session) for session in run.job.test_sessions]
 
-    def _net_over(self, model: Model) -> Net:
+    def _net_over(self, session: Session) -> Net:
         net = Net.__new__(Net)
-        net._adopt(model, self._views)
+        net._adopt(session, self._views)
         return net
 
     @property

@@ -18,7 +18,7 @@ class _Model(StandIn):
         self, model: Net | Source = None, config: Source = None, *, network: Net | None = None
     ) -> None:
         self._net: Net = network or (model if isinstance(model, Net) else readNet(model, config))
-        height, width = next(iter(self._net._model.definition.input_shapes.values()))[-2:]
+        height, width = next(iter(self._net._session.definition.input_shapes.values()))[-2:]
         self._params: dict[str, Any] = {"size": (width, height)}
 
     def _set(self, **params: Any) -> Self:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from darkroast.darknet.definition import DarknetDefinition
 from darkroast.darknet.text import Section
 from darkroast.graph.core import Graph, Layer
-from darkroast.network.model import Model
+from darkroast.network.session import Session
 
 _ACTIVATIONS = {
     "leaky": "ReLU",
@@ -41,8 +41,8 @@ class Part:
     params: Sequence[str] = ()
 
 
-def parts_of(model: Model) -> list[Part]:
-    graph, definition = model.graph, model.definition
+def parts_of(session: Session) -> list[Part]:
+    graph, definition = session.graph, session.definition
     if isinstance(definition, DarknetDefinition):
         return [
             part

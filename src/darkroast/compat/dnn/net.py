@@ -26,8 +26,8 @@ from darkroast.graph.core import Array, Graph
 from darkroast.graph.dims import describe
 from darkroast.graph.weights import Weights
 from darkroast.network.loading import open_definition, read_definition
-from darkroast.network.model import Model
 from darkroast.network.pictures import box_heads
+from darkroast.network.session import Session
 
 Source: TypeAlias = files.PathLike | bytes | bytearray | Array | None
 
@@ -42,18 +42,18 @@ class Layer(StandIn):
 
     @property
     def blobs(self) -> tuple[Array, ...]:
-        model = self._net._model
+        session = self._net._session
         vector = (
             (1, -1)
-            if model.definition.format == "darknet" or self.type == "InnerProduct"
+            if session.definition.format == "darknet" or self.type == "InnerProduct"
             else (-1, 1)
         )
-        arrays = (model.weights[key].copy() for key in self._part.params)
+        arrays = (session.weights[key].copy() for key in self._part.params)
         return tuple(array if array.ndim > 1 else array.reshape(vector) for array in arrays)
 
     @blobs.setter
     def blobs(self, arrays: Sequence[Array]) -> None:
-        weights, keys = self._net._model.weights, self._part.params
+        weights, keys = self._net._session.weights, self._part.params
         for key, array in zip(keys, arrays):
             if np.size(array) != weights.params[key].size or len(arrays) > len(keys):
                 raise Error(
@@ -62,7 +62,7 @@ class Layer(StandIn):
                     f"{describe(np.shape(array))}"
                 )
             weights[key] = np.array(array, np.float32)
-        self._net._unset.discard(self._net._model.graph.layers[self._part.layer].name)
+        self._net._unset.discard(self._net._session.graph.layers[self._part.layer].name)
 
 
 class Net(StandIn):
@@ -73,9 +73,9 @@ class Net(StandIn):
         "quantize": "darkroast convert --int8 quantises",
     }
 
-    def __init__(self, model: Model, unset: Sequence[str]) -> None:
-        self._model, self._unset = model, set(unset)
-        self._parts = parts_of(model)
+    def __init__(self, session: Session, unset: Sequence[str]) -> None:
+        self._session, self._unset = session, set(unset)
+        self._parts = parts_of(session)
         self._inputs: dict[str, Array] = {}
         self._nanoseconds = 0
 
@@ -89,9 +89,9 @@ class Net(StandIn):
         if mean is not None and x.ndim == 4:
             x -= per_channel(mean, x.shape[1])
         # OpenCV calls a Darknet net's input "data".
-        is_named = name and self._model.definition.format == "caffe"
+        is_named = name and self._session.definition.format == "caffe"
         x = x if scalefactor == 1 else x * np.float32(scalefactor)
-        self._inputs |= self._model.inputs_from({name: x} if is_named else x)
+        self._inputs |= self._session.inputs_from({name: x} if is_named else x)
 
     def forward(
         self,
@@ -100,11 +100,11 @@ class Net(StandIn):
         outBlobNames: Sequence[str] | None = None,
     ) -> Any:
         """The last layer's output, a named layer's, or a tuple for a list of names."""
-        start, model, asked = time.perf_counter_ns(), self._model, outBlobNames or outputName
+        start, session, asked = time.perf_counter_ns(), self._session, outBlobNames or outputName
         if self._unset:
             raise Error(
                 f"has no weights for {some(sorted(self._unset))}",
-                where=model.definition.path,
+                where=session.definition.path,
                 hint="give the weights file, or set getLayer(...).blobs",
             )
         if not self._inputs:
@@ -113,18 +113,18 @@ class Net(StandIn):
         names = (
             [str(asked or self._parts[-1].name)] if is_one else [str(name) for name in asked or ()]
         )
-        base, feeds = model.setting(self._inputs)
-        graph = model.derived(
+        base, feeds = session.setting(self._inputs)
+        graph = session.derived(
             ("dnn", *map(np.shape, feeds.values()), *names), lambda: self._with_outputs(base, names)
         )
-        values = model.run(graph, graph.outputs.values(), feeds)
+        values = session.run(graph, graph.outputs.values(), feeds)
         results = tuple(self._laid_out(name, values[graph.outputs[name]]) for name in names)
         self._nanoseconds = time.perf_counter_ns() - start
         return results[0] if is_one else results
 
     def _with_outputs(self, graph: Graph, names: Sequence[str]) -> Graph:
         net, parts = Builder(graph), {part.name: part for part in self._parts}
-        blobs = graph.named_values() if self._model.definition.format == "caffe" else {}
+        blobs = graph.named_values() if self._session.definition.format == "caffe" else {}
         if unknown := [name for name in names if name not in parts and name not in blobs]:
             raise Error(f"the network has no layer {unknown[0]!r}", hint=suggest(unknown[0], parts))
         outputs = {
@@ -134,7 +134,7 @@ class Net(StandIn):
         return replace(net.graph, outputs=outputs)
 
     def _laid_out(self, name: str, array: Array) -> Array:
-        graph, definition = self._model.graph, self._model.definition
+        graph, definition = self._session.graph, self._session.definition
         found = (
             i
             for i, layer in enumerate(graph.layers)
@@ -175,7 +175,7 @@ class Net(StandIn):
         return self.getLayer(layer).blobs[numParam]
 
     def getUnconnectedOutLayers(self) -> Array:
-        graph = self._model.graph
+        graph = self._session.graph
         read = {port.value for layer in graph.layers for port in layer.inputs}
         ends = {
             i
@@ -208,7 +208,9 @@ class Net(StandIn):
     def _prefer(self, options: EngineOptions) -> None:
         """A preference, as in OpenCV: one that cannot be met is a warning."""
         try:
-            self._model = Model(self._model.definition, self._model.weights, checked(options))
+            self._session = Session(
+                self._session.definition, self._session.weights, checked(options)
+            )
         except Error as error:
             warn(f"{error.message}, so the network stays as it is", hint=error.hint)
 
@@ -267,10 +269,12 @@ def _read(definition: Source, weights: Source) -> Net:
         for layer in getattr(opened, "layers", ()):
             if layer.type == "PriorBox" and not layer.prior_box_param.HasField("clip"):
                 layer.prior_box_param.clip = True  # OpenCV's default, not SSD's
-        model = Model(opened, Weights(), EngineOptions())
+        session = Session(opened, Weights(), EngineOptions())
         # A script may set a Caffe layer's blobs itself, as the colorization sample does.
-        unset = model.load_weights([stored] if stored else [], allow_fresh=opened.format == "caffe")
-    return Net(model, unset)
+        unset = session.load_weights(
+            [stored] if stored else [], allow_fresh=opened.format == "caffe"
+        )
+    return Net(session, unset)
 
 
 def readNetFromDarknet(

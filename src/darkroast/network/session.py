@@ -59,7 +59,7 @@ class PictureOptions:
     changes: dict[str, Any] = field(default_factory=dict)  # fields of Preparation
 
 
-class Model:
+class Session:
     def __init__(self, definition: Definition, weights: Weights, options: EngineOptions) -> None:
         self.definition, self.weights, self.options = definition, weights, options
         self.pictures = PictureOptions()
