@@ -11,12 +11,12 @@ from darkroast.data.batches import PictureBatches
 from darkroast.data.datasets import Sample
 from darkroast.data.distortions import shift_hsv
 from darkroast.data.options import Augmentation
-from darkroast.data.sharing import Share
+from darkroast.data.shard import Shard
 
 
 def batches(samples, classes=None, rows=16, **options):
     return PictureBatches(
-        samples, Augmentation(**options), (rows, 3, 64, 96), classes, 1, 1000, Share(0)
+        samples, Augmentation(**options), (rows, 3, 64, 96), classes, 1, 1000, Shard(0)
     )
 
 

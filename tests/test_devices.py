@@ -7,7 +7,7 @@ from support import assert_close, cases, noise
 
 import darkroast
 from darkroast import ops
-from darkroast.engines.pytorch.program import Program
+from darkroast.engines.pytorch.interpreter import Interpreter
 from darkroast.losses.heads import head_gradient, values_needed
 from darkroast.network.network import session_of
 from darkroast.passes.structure import select
@@ -19,14 +19,14 @@ def head_results(case, recorded, device):
     session = session_of(darkroast.load("net.cfg", "net.weights", dialect=case.meta["program"]))
     x = recorded["input"]
     graph = session.graph_for({"input": x.shape}, training=True, deltas=True)
-    program = Program(
+    interpreter = Interpreter(
         select(graph, [value for head in graph.heads for value in values_needed(head)]), device
     )
     params = {
         key: torch.tensor(session.weights[key], device=device, requires_grad=not p.is_statistic)
         for key, p in graph.params.items()
     }
-    values = program({**params, "input": torch.tensor(x, device=device)})
+    values = interpreter({**params, "input": torch.tensor(x, device=device)})
     truth = torch.tensor(recorded["truth"], device=device)
     for head in graph.heads:
         gradient, cost = head_gradient(head, values, truth, input_size=x.shape[:1:-1], seen=0)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from darkroast import files
 from darkroast.caffe import text, weights_file
-from darkroast.caffe.layers.context import Net
+from darkroast.caffe.layers.context import PrototxtBuilder
 from darkroast.caffe.layers.regions import is_python_proposal
 from darkroast.caffe.python_layers import PythonFunction, PythonSource
 from darkroast.caffe.schema import Message, enum_name, given
@@ -175,7 +175,7 @@ class CaffeDefinition:
     def build(
         self, shapes: Mapping[str, Shape], *, training: bool = False, deltas: bool = False
     ) -> Graph:
-        net = Net(force_backward=self.message.force_backward, trained=self._trained)
+        net = PrototxtBuilder(force_backward=self.message.force_backward, trained=self._trained)
         wiring = Wiring(net, shapes, self._functions)
         for layer, place in zip(self.layers, self.places):
             wiring.add(layer, place, training=self._is_training(layer, training))

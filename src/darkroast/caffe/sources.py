@@ -16,7 +16,7 @@ from darkroast.caffe.fillers import read_filler
 from darkroast.caffe.records import Transform, datum_planes, read_image_list, read_planes
 from darkroast.caffe.schema import Message
 from darkroast.caffe.weights_file import open_hdf5
-from darkroast.data.sharing import Share
+from darkroast.data.shard import Shard
 from darkroast.errors import Error, Place, some
 from darkroast.graph.core import Array, LabelRange
 from darkroast.graph.dims import describe
@@ -32,7 +32,7 @@ class Source:
         self.layer, self.place = layer, place
         self.options = getattr(layer, self.options_field)
         self.transform = Transform(layer.transform_param, place, training=training)
-        self.share = Share()
+        self.shard = Shard()
         self._salt = zlib.crc32(f"{layer.name} {training}".encode())
 
     @property
@@ -96,13 +96,13 @@ class Source:
         return (channels, height, width) if height and width else None
 
     def positions(self, index: int) -> Array:
-        return self.share.positions(index, self.batch_size)
+        return self.shard.positions(index, self.batch_size)
 
     def random(self, index: int) -> np.random.Generator:
-        return np.random.default_rng([self.share.seed, self._salt, self.share.rank, index])
+        return np.random.default_rng([self.shard.seed, self._salt, self.shard.rank, index])
 
     def order(self, count: int, *key: int) -> Array:
-        return self.share.order(count, self._salt, *key)
+        return self.shard.order(count, self._salt, *key)
 
     def path(self, name: str) -> str:
         return files.locate(name, self.place.file)

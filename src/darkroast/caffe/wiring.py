@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 
 from darkroast import files
-from darkroast.caffe.layers.context import READERS, LayerType, Net
+from darkroast.caffe.layers.context import READERS, LayerType, PrototxtBuilder
 from darkroast.caffe.layers.regions import is_python_proposal
 from darkroast.caffe.python_layers import PythonFunction
 from darkroast.caffe.schema import Message
@@ -35,7 +35,10 @@ def is_input(layer: Message) -> bool:
 
 class Wiring:
     def __init__(
-        self, net: Net, shapes: Mapping[str, Shape], functions: Mapping[int, PythonFunction]
+        self,
+        net: PrototxtBuilder,
+        shapes: Mapping[str, Shape],
+        functions: Mapping[int, PythonFunction],
     ) -> None:
         self.net, self._shapes, self._functions = net, shapes, functions
         self.notices: list[tuple[str, Place]] = []
@@ -84,7 +87,7 @@ class Wiring:
             raise Error("has a type that is not known", hint=hint)
         return READERS[kind]
 
-    def _python(self, layer: Message, net: Net, *bottoms: Value) -> list[Value]:
+    def _python(self, layer: Message, net: PrototxtBuilder, *bottoms: Value) -> list[Value]:
         assert net.layer_index is not None
         function = self._functions[net.layer_index]
         types = [

@@ -189,7 +189,7 @@ def convert(
     """
     from darkroast.network.export import ExportOptions
     from darkroast.network.network import session_of
-    from darkroast.network.proof import MismatchError
+    from darkroast.network.verification import MismatchError
 
     suffix = Path(out).suffix.lower()
     if suffix not in (".onnx", ".prototxt"):
@@ -233,7 +233,7 @@ def _to_onnx(session: "Session", out: str, options: Any) -> dict[str, Any]:
     from darkroast.network.export import export_onnx
 
     result = export_onnx(session, out, options)
-    sizes = [" ".join(map(describe, shapes.values())) for shapes in result.proved_at]
+    sizes = [" ".join(map(describe, shapes.values())) for shapes in result.verified_at]
     return {"max_error": result.error, "proved_at": sizes, "dynamic_axes": result.open_axes}
 
 

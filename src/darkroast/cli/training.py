@@ -68,7 +68,7 @@ def train(
 
     Example: `darkroast train net.cfg --data obj.data --weights yolov4-tiny.conv.29`
     """
-    from darkroast.training.devices import spread_over
+    from darkroast.training.devices import launch_on
     from darkroast.training.solver import Solver
 
     solver = Solver(
@@ -81,7 +81,7 @@ def train(
         ],
         out=out,
         seed=seed,
-        device=spread_over(devices, sys.argv[1:], device) if devices else device,
+        device=launch_on(devices, sys.argv[1:], device) if devices else device,
         threads=threads,
         workers=workers,
         mixed_precision=mixed_precision,

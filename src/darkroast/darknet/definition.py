@@ -8,7 +8,7 @@ from itertools import islice
 from darkroast import files
 from darkroast.darknet import weights_file
 from darkroast.darknet.freezing import apply_training_keys
-from darkroast.darknet.layers.context import READERS, Net, SizeMismatchError
+from darkroast.darknet.layers.context import READERS, CfgBuilder, SizeMismatchError
 from darkroast.darknet.settings import read_augmentation, read_settings, rows_per_pass
 from darkroast.darknet.text import Section, parse_sections
 from darkroast.darknet.weights_file import Header
@@ -118,7 +118,7 @@ class DarknetDefinition:
             raise
 
     def _build(self, shape: Shape, training: bool, deltas: bool = False) -> Graph:
-        net = Net(self.net, pjreddie=self.pjreddie, training=training)
+        net = CfgBuilder(self.net, pjreddie=self.pjreddie, training=training)
         net.time_steps, net.deltas = self.time_steps, deltas
         try:
             net.input(INPUT, shape)

@@ -2,12 +2,12 @@
 
 import math
 
-from darkroast.darknet.layers.context import Net
+from darkroast.darknet.layers.context import CfgBuilder
 from darkroast.darknet.text import Section
 from darkroast.graph.core import Param
 
 
-def apply_training_keys(section: Section, net: Net, own: list[Param]) -> None:
+def apply_training_keys(section: Section, net: CfgBuilder, own: list[Param]) -> None:
     """`own` are the parameters that this section has just added."""
     rate, bound = section.float("learning_rate", 1), section.float("clip", 0)
     skipped = section.int("dont_update", 0)
@@ -15,11 +15,11 @@ def apply_training_keys(section: Section, net: Net, own: list[Param]) -> None:
         skipped and skipped + 1, section.int("burnin_update", 0) * net.settings.int("burn_in", 0)
     )
     for param in own:
-        param.rate, param.paused_until = rate, pause
+        param.lr_mult, param.paused_until = rate, pause
         if bound and param.role == "weights":
             param.bound = abs(bound)
         if net.settings.flag("adam"):  # Darknet's Adam decays biases and scales too
-            param.decay = 1
+            param.decay_mult = 1
     if stop := section.int("stopbackward", 0):
         until = math.inf if stop == 1 else stop
         for param in net.graph.params.values():

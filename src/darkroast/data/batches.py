@@ -15,7 +15,7 @@ from darkroast.data.datasets import Sample
 from darkroast.data.detector_views import detector_example
 from darkroast.data.distortions import random_scale
 from darkroast.data.options import Augmentation
-from darkroast.data.sharing import Share
+from darkroast.data.shard import Shard
 from darkroast.errors import Error
 from darkroast.graph.core import Array
 from darkroast.images.fitting import Size
@@ -32,7 +32,7 @@ class PictureBatches:
     classes: int | None  # a classifier's; None for a detector
     passes: int  # in one iteration
     max_iter: int
-    share: Share
+    shard: Shard
 
     def __call__(self, index: int) -> tuple[Array, Array]:
         rows, channels, _, declared_width = self.shape
@@ -44,11 +44,11 @@ class PictureBatches:
             max_crop=round(self.options.max_crop * zoom),
         )
         x, truths = np.empty((rows, channels, height, width), np.float32), []
-        for row, position in enumerate(self.share.positions(index, rows).tolist()):
+        for row, position in enumerate(self.shard.positions(index, rows).tolist()):
             epoch, turn = divmod(position, len(self.samples))
-            sample = self.samples[self.share.order(len(self.samples), _ORDER, epoch)[turn]]
+            sample = self.samples[self.shard.order(len(self.samples), _ORDER, epoch)[turn]]
             x[row], truth = self._example(
-                sample, size, options, np.random.default_rng([self.share.seed, _VIEW, position])
+                sample, size, options, np.random.default_rng([self.shard.seed, _VIEW, position])
             )
             truths.append(truth)
         if self.classes is not None:
@@ -75,7 +75,7 @@ class PictureBatches:
             return width, height
         period = iteration // _ITERATIONS_PER_SIZE
         random, left = (
-            np.random.default_rng([self.share.seed, _SIZE, period]),
+            np.random.default_rng([self.shard.seed, _SIZE, period]),
             self.max_iter - period * _ITERATIONS_PER_SIZE,
         )
         if options.fixed_scales:

@@ -78,8 +78,8 @@ class Param:
     shape: tuple[int, ...]
     fill: Filler
     role: str = "weights"  # or bias, scale, mean, variance, count
-    rate: float = 1.0
-    decay: float = 1.0
+    lr_mult: float = 1.0
+    decay_mult: float = 1.0
     frozen_until: float = 0  # the update before which it gets no gradient
     paused_until: float = 0  # the update before which it does not change at all
     bound: float | None = None

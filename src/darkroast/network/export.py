@@ -1,4 +1,4 @@
-"""A network as an ONNX file, proved against the source before it is written."""
+"""A network as an ONNX file, verified against the source before it is written."""
 
 import json
 import warnings
@@ -19,8 +19,8 @@ from darkroast.graph.core import TORCH_ONLY, Array, Graph
 from darkroast.graph.dims import FixedSizeError, Shape, open_axis
 from darkroast.graph.serialise import to_half_precision, to_onnx, validate
 from darkroast.network.pictures import box_heads
-from darkroast.network.proof import TOLERANCE, MismatchError, largest_error, sample_inputs
 from darkroast.network.session import Session, Shapes
+from darkroast.network.verification import TOLERANCE, MismatchError, largest_error, sample_inputs
 from darkroast.passes.folding import fold_affine, fold_constants
 from darkroast.passes.structure import (
     bind,
@@ -50,20 +50,20 @@ class ExportOptions:
 class Exported:
     error: float
     open_axes: tuple[str, ...]
-    proved_at: list[Shapes]
+    verified_at: list[Shapes]
 
 
 def export_onnx(
     session: Session, path: files.PathLike, options: ExportOptions | None = None
 ) -> Exported:
-    proto, result = proved_model(session, options or ExportOptions())
+    proto, result = verified_model(session, options or ExportOptions())
     with files.writing(path) as file:
         file.write(proto.SerializeToString())
     return result
 
 
-def proved_model(session: Session, options: ExportOptions) -> tuple[Any, Exported]:
-    """The most flexible export that passes its proof."""
+def verified_model(session: Session, options: ExportOptions) -> tuple[Any, Exported]:
+    """The most flexible export that passes its verification."""
     _check(session, options)
     labels = {top for tops in session.data_tops for top in tops[1:]}
     declared = {
@@ -143,12 +143,12 @@ def _attempt(
         )
     graph = _with_outputs(session, session.definition.build(shapes), list(sizes[0]), options)
     proto = _serialised(session, graph)
-    error = _prove(session, proto, options, sizes, TOLERANCE)
+    error = _verify(session, proto, options, sizes, TOLERANCE)
     if options.fp16:
         proto = to_half_precision(proto, _in_full_precision(graph))
-        # Rounding may change which boxes survive, so the proof is of what NMS is given.
+        # Rounding may change which boxes survive, so the verification is of what NMS is given.
         stable = _serialised(session, _before_selection(graph))
-        error = _prove(
+        error = _verify(
             session,
             to_half_precision(stable, _in_full_precision(graph)),
             options,
@@ -170,7 +170,7 @@ def _in_8_bits(
     options: ExportOptions,
     calibration: Callable[[Graph], Iterable[Mapping[str, Array]]],
 ) -> Any:
-    """The proof is of the float model. What quantising costs is measured, not bounded."""
+    """The verification is of the float model. What quantising costs is measured, not bounded."""
     if options.fp16:
         raise Error("fp16 and int8 were both asked for", hint="choose one")
     names = {value: name for name, value in graph.inputs.items()}
@@ -278,7 +278,7 @@ def _serialised(session: Session, graph: Graph, *, fold: bool = False) -> Any:
     return to_onnx(graph, names=names)
 
 
-def _prove(
+def _verify(
     session: Session,
     proto: Any,
     options: ExportOptions,

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from darkroast.engines.pytorch.devices import exact_float32, find_device
-from darkroast.engines.pytorch.program import Program
+from darkroast.engines.pytorch.interpreter import Interpreter
 from darkroast.engines.pytorch.runner import Tensors, changes_weights, to_array, to_tensor
 from darkroast.errors import Error
 from darkroast.graph.core import Array, Graph
@@ -49,10 +49,10 @@ def value_gradients(
     for name, leaf in leaves.items():
         param = graph.params.get(name)
         leaf.requires_grad_(
-            not param or not (param.is_statistic or (param.frozen_until and not param.rate))
+            not param or not (param.is_statistic or (param.frozen_until and not param.lr_mult))
         )
     with torch.enable_grad(), exact_float32(device):
-        values = {**leaves, **Program(part, device)(leaves)}
+        values = {**leaves, **Interpreter(part, device)(leaves)}
         upstream = {name: _seed(values[name], seed) for name, seed in seeds.items()}
         roots = [name for name in seeds if values[name].requires_grad]
         names = [

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from darkroast import files
-from darkroast.engines.pytorch.program import Program
+from darkroast.engines.pytorch.interpreter import Interpreter
 from darkroast.engines.pytorch.runner import optimise, to_array
 from darkroast.errors import Error
 from darkroast.graph.core import Array, Graph
@@ -30,7 +30,7 @@ class Module(nn.Module):
         # This session only builds graphs: the values are the module's own.
         self._session = Session(session.definition, Weights(0), session.options)
         self._attributes = _attribute_names(session.graph)
-        self._programs: Recent[tuple[Program, Graph, dict[str, str]]] = Recent(16)
+        self._interpreters: Recent[tuple[Interpreter, Graph, dict[str, str]]] = Recent(16)
         self._states: dict[str, Tensor] = {}
         for key, param in session.graph.params.items():
             tensor = torch.tensor(session.weights[key], device=session.options.device)
@@ -60,7 +60,7 @@ class Module(nn.Module):
         dtype = next(self.parameters(), like).dtype
         shapes = {name: tuple(tensor.shape) for name, tensor in inputs.items()}
         key = (*shapes.items(), self.training, tuple(outputs or ()), like.device, dtype)
-        program, graph, wanted = self._programs.get(
+        interpreter, graph, wanted = self._interpreters.get(
             key, lambda: self._compile(shapes, outputs, like.device, dtype)
         )
         feeds = {key: getattr(self, name) for key, name in self._attributes.items()}
@@ -71,7 +71,7 @@ class Module(nn.Module):
             feeds[state.initial] = (held if held is not None and fits else torch.zeros(shape)).to(
                 like.device, dtype
             )
-        values = program(feeds)
+        values = interpreter(feeds)
         self._states = {state.initial: values[state.final].detach() for state in graph.states}
         return {name: values[value] for name, value in wanted.items()}
 
@@ -81,7 +81,7 @@ class Module(nn.Module):
         outputs: list[str] | None,
         device: torch.device,
         dtype: torch.dtype,
-    ) -> tuple[Program, Graph, dict[str, str]]:
+    ) -> tuple[Interpreter, Graph, dict[str, str]]:
         session = self._session
         graph = session.graph_for(shapes, training=self.training)
         given = [graph.inputs[name] for name in shapes]
@@ -89,7 +89,7 @@ class Module(nn.Module):
             session.values_named(graph, outputs) if outputs else session.outputs_for(graph, given)
         )
         part = select(graph, [*wanted.values(), *(state.final for state in graph.states)])
-        return Program(optimise(part), device, dtype), graph, wanted
+        return Interpreter(optimise(part), device, dtype), graph, wanted
 
 
 def arrays_of(module: nn.Module, graph: Graph) -> dict[str, Array]:

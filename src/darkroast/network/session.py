@@ -12,7 +12,7 @@ import numpy as np
 
 from darkroast import files
 from darkroast.data.prefetch import Stream
-from darkroast.data.sharing import Share
+from darkroast.data.shard import Shard
 from darkroast.engines import EngineOptions, Runner
 from darkroast.engines.choice import prepare, suits_native
 from darkroast.errors import Error, some, suggest, warn
@@ -64,7 +64,7 @@ class Session:
         self.definition, self.weights, self.options = definition, weights, options
         self.pictures = PictureOptions()
         self.states: dict[str, Any] = {}
-        self.share = Share(weights.seed)
+        self.shard = Shard(weights.seed)
         self._graphs: Recent[Graph] = Recent(48)
         self.graph = self.graph_for(definition.input_shapes)
         definition.report()
@@ -117,7 +117,7 @@ class Session:
     @cached_property
     def streams(self) -> list[Stream[dict[str, Array]]]:
         """The batches of each data layer."""
-        self.reseed(self.share)
+        self.reseed(self.shard)
         batches = (
             partial(source.batch, ranges=self.graph.labels) for source in self.definition.sources
         )
@@ -126,10 +126,10 @@ class Session:
             for make, s in zip(batches, self.definition.sources)
         ]
 
-    def reseed(self, share: Share) -> None:
-        self.share = share
+    def reseed(self, shard: Shard) -> None:
+        self.shard = shard
         for source in self.definition.sources:
-            source.share = share
+            source.shard = shard
 
     @cached_property
     def preparation(self) -> Preparation:

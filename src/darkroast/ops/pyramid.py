@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from darkroast.engines.pytorch.program import Program
+from darkroast.engines.pytorch.interpreter import Interpreter
 from darkroast.errors import Error, one_of
 from darkroast.graph import spatial
 from darkroast.graph.builder import Builder
@@ -30,10 +30,10 @@ def spatial_pyramid_pool(
 
 def _program(
     shape: tuple[int, ...], height: int, maximum: bool, exclusive: bool, device: torch.device
-) -> Program:
+) -> Interpreter:
     net = Builder()
     y = spatial.pyramid_pool(
         net.input("x", shape), height, maximum=maximum, count_padding=not exclusive
     )
     net.graph.outputs["y"] = y.name
-    return Program(net.graph, device)
+    return Interpreter(net.graph, device)

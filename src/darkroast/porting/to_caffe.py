@@ -1,4 +1,4 @@
-"""A network as a prototxt and a caffemodel, proved against the source before they are written."""
+"""A network as a prototxt and a caffemodel, verified against the source before they are written."""
 
 import shutil
 import tempfile
@@ -15,8 +15,8 @@ from darkroast.caffe.schema import Message, drop_fork_fields, message_class
 from darkroast.graph.core import Array
 from darkroast.graph.weights import Weights
 from darkroast.network.pictures import box_heads
-from darkroast.network.proof import largest_error, sample_inputs
 from darkroast.network.session import Session
+from darkroast.network.verification import largest_error, sample_inputs
 from darkroast.passes.folding import fold_affine, fold_constants
 from darkroast.passes.structure import bind, drop_gradients, drop_identities, prune
 from darkroast.porting.folding import folded_layers

@@ -1,4 +1,4 @@
-"""The training loop. It knows no file format: a `Job` gives it losses and tests."""
+"""The training loop. It knows no file format: a `Trainable` gives it losses and tests."""
 
 import math
 from collections import deque
@@ -19,7 +19,7 @@ from darkroast.solver.settings import Settings
 from darkroast.solver.signals import Requests
 
 
-class Job(Protocol):
+class Trainable(Protocol):
     def run_pass(self, iteration: int, index: int, *, backward: bool, observe: bool) -> Tensor:
         """Run on the next batch, add to the gradients, and return the loss."""
 
@@ -37,7 +37,9 @@ class Job(Protocol):
 
 
 class Loop:
-    def __init__(self, settings: Settings, job: Job, optimiser: Optimiser, ranks: Ranks) -> None:
+    def __init__(
+        self, settings: Settings, job: Trainable, optimiser: Optimiser, ranks: Ranks
+    ) -> None:
         self.settings, self.job, self.optimiser, self.ranks = settings, job, optimiser, ranks
         self.iteration = 0  # the updates made so far
         self.listeners: list[events.Listener] = []

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from darkroast.graph.core import Param
-from darkroast.solver.many import Many
 from darkroast.solver.rules import RULES, Update
 from darkroast.solver.settings import Settings
+from darkroast.solver.tensor_list import TensorList
 
 
 class Optimiser:
@@ -56,7 +56,7 @@ class Optimiser:
         groups = defaultdict(list)
         for key in self.learned:
             if number >= (param := self.params[key]).paused_until:
-                groups[param.rate, param.decay, param.bound].append(key)
+                groups[param.lr_mult, param.decay_mult, param.bound].append(key)
         for (multiplier, decay, bound), keys in groups.items():
             weights, gradients = [self.tensors[key] for key in keys], self.gradients(keys)
             if scale != 1:
@@ -68,9 +68,9 @@ class Optimiser:
                     else torch._foreach_sign(weights)
                 )
                 torch._foreach_add_(gradients, pull, alpha=strength)
-            old = (Many([history[key] for key in keys]) for history in self.histories)
+            old = (TensorList([history[key] for key in keys]) for history in self.histories)
             step, *new = self.rule.apply(
-                Update(rate * multiplier, number, settings), Many(gradients), *old
+                Update(rate * multiplier, number, settings), TensorList(gradients), *old
             )
             torch._foreach_sub_(weights, list(step.tensors))
             if bound:

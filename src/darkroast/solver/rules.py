@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, TypeVar
 from darkroast.solver.settings import Settings
 
 if TYPE_CHECKING:
-    from darkroast.solver.many import Many
+    from darkroast.solver.tensor_list import TensorList
 
-Function = TypeVar("Function", bound=Callable[..., "tuple[Many, ...]"])
+Function = TypeVar("Function", bound=Callable[..., "tuple[TensorList, ...]"])
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Update:
 
 @dataclass(frozen=True)
 class Rule:
-    apply: Callable[..., tuple[Many, ...]]
+    apply: Callable[..., tuple[TensorList, ...]]
     histories: int
 
 
@@ -45,41 +45,43 @@ def rule(name: str, *, histories: int) -> Callable[[Function], Function]:
 
 
 @rule("SGD", histories=1)
-def sgd(update: Update, g: Many, h: Many) -> tuple[Many, Many]:
+def sgd(update: Update, g: TensorList, h: TensorList) -> tuple[TensorList, TensorList]:
     """The rate goes inside the velocity, so a drop in it takes effect gradually."""
     h = update.settings.momentum * h + update.rate * g
     return h, h
 
 
 @rule("Darknet", histories=1)
-def darknet_sgd(update: Update, g: Many, h: Many) -> tuple[Many, Many]:
+def darknet_sgd(update: Update, g: TensorList, h: TensorList) -> tuple[TensorList, TensorList]:
     """The rate stays outside the velocity, as in PyTorch."""
     h = update.settings.momentum * h + g
     return update.rate * h, h
 
 
 @rule("Nesterov", histories=1)
-def nesterov(update: Update, g: Many, h: Many) -> tuple[Many, Many]:
+def nesterov(update: Update, g: TensorList, h: TensorList) -> tuple[TensorList, TensorList]:
     momentum = update.settings.momentum
     new = momentum * h + update.rate * g
     return (1 + momentum) * new - momentum * h, new
 
 
 @rule("AdaGrad", histories=1)
-def adagrad(update: Update, g: Many, h: Many) -> tuple[Many, Many]:
+def adagrad(update: Update, g: TensorList, h: TensorList) -> tuple[TensorList, TensorList]:
     h = h + g * g
     return update.rate * g / (h.sqrt() + update.settings.delta), h
 
 
 @rule("RMSProp", histories=1)
-def rmsprop(update: Update, g: Many, h: Many) -> tuple[Many, Many]:
+def rmsprop(update: Update, g: TensorList, h: TensorList) -> tuple[TensorList, TensorList]:
     decay = update.settings.rms_decay
     h = decay * h + (1 - decay) * g * g
     return update.rate * g / (h.sqrt() + update.settings.delta), h
 
 
 @rule("AdaDelta", histories=2)
-def adadelta(update: Update, g: Many, h: Many, v: Many) -> tuple[Many, Many, Many]:
+def adadelta(
+    update: Update, g: TensorList, h: TensorList, v: TensorList
+) -> tuple[TensorList, TensorList, TensorList]:
     momentum, delta = update.settings.momentum, update.settings.delta
     h = momentum * h + (1 - momentum) * g * g
     step = g * ((v + delta) / (h + delta)).sqrt()
@@ -88,8 +90,13 @@ def adadelta(update: Update, g: Many, h: Many, v: Many) -> tuple[Many, Many, Man
 
 @rule("Adam", histories=2)
 def adam(
-    update: Update, g: Many, h: Many, v: Many, *, delta_after_correction: bool = False
-) -> tuple[Many, Many, Many]:
+    update: Update,
+    g: TensorList,
+    h: TensorList,
+    v: TensorList,
+    *,
+    delta_after_correction: bool = False,
+) -> tuple[TensorList, TensorList, TensorList]:
     """Caffe adds delta to the root of the second moment before correcting its bias."""
     beta1, beta2, delta = update.settings.momentum, update.settings.momentum2, update.settings.delta
     h, v = beta1 * h + (1 - beta1) * g, beta2 * v + (1 - beta2) * g * g
@@ -99,5 +106,7 @@ def adam(
 
 
 @rule("DarknetAdam", histories=2)
-def darknet_adam(update: Update, g: Many, h: Many, v: Many) -> tuple[Many, Many, Many]:
+def darknet_adam(
+    update: Update, g: TensorList, h: TensorList, v: TensorList
+) -> tuple[TensorList, TensorList, TensorList]:
     return adam(update, g, h, v, delta_after_correction=True)

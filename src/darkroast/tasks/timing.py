@@ -61,7 +61,7 @@ def _backward_seconds(
     import torch
 
     from darkroast.engines.pytorch.devices import find_device
-    from darkroast.engines.pytorch.program import Program
+    from darkroast.engines.pytorch.interpreter import Interpreter
     from darkroast.engines.pytorch.runner import optimise
 
     if not layer.inputs:
@@ -79,7 +79,7 @@ def _backward_seconds(
         name: torch.tensor(arrays[name], device=device, requires_grad=True)
         for name in (*part.inputs, *part.params)
     }
-    roots = [y for y in Program(part, device)(leaves).values() if y.requires_grad]
+    roots = [y for y in Interpreter(part, device)(leaves).values() if y.requires_grad]
     seeds = [torch.ones_like(y) for y in roots]
 
     def run() -> None:

@@ -16,7 +16,7 @@ from darkroast.caffe.solver_file import SolverFile
 from darkroast.caffe.text import is_solver
 from darkroast.darknet.data_file import DataFile, read_data_file
 from darkroast.darknet.definition import DarknetDefinition, looks_like_cfg
-from darkroast.data.sharing import Share
+from darkroast.data.shard import Shard
 from darkroast.engines import EngineOptions
 from darkroast.engines.choice import checked
 from darkroast.engines.cores import usable_cores
@@ -76,7 +76,7 @@ def assemble(request: Request) -> Run:
 
     def open_session(definition: Definition) -> Session:
         session = Session(definition, weights, options)
-        session.reseed(Share(weights.seed, ranks.rank, ranks.world))
+        session.reseed(Shard(weights.seed, ranks.rank, ranks.world))
         return session
 
     job: Job
@@ -187,7 +187,7 @@ def _darknet_job(
         session.pictures.names = dataset.names
     if dataset and "valid" in dataset.splits and not solver:
         epoch = len(dataset.splits["train"]) / (
-            definition.rows_per_pass * settings.iter_size * session.share.world
+            definition.rows_per_pass * settings.iter_size * session.shard.world
         )
         settings = replace(
             settings, test_interval=max(int(_EPOCHS_BETWEEN_TESTS * epoch), _LEAST_BETWEEN_TESTS)

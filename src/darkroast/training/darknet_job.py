@@ -61,7 +61,7 @@ class DarknetJob(Job):
             None if self._dataset.is_detection else len(self._dataset.names),
             self._passes,
             self._max_iter,
-            self.session.share,
+            self.session.shard,
         )(index)
 
     def streams(self) -> list[Stream[Any]]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from darkroast.errors import Error, require_torch
 
 
-def spread_over(devices: str, arguments: Sequence[str], device: str | None = None) -> str:
+def launch_on(devices: str, arguments: Sequence[str], device: str | None = None) -> str:
     """Return this process's device. For several, torchrun first takes the process's place."""
     require_torch("training")
     import torch

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from darkroast.data.prefetch import Stream
 from darkroast.engines.pytorch.devices import exact_float32, find_device
-from darkroast.engines.pytorch.program import Program
+from darkroast.engines.pytorch.interpreter import Interpreter
 from darkroast.engines.pytorch.runner import Tensors, optimise, to_array, to_tensor
 from darkroast.engines.pytorch.training_ops import seeded
 from darkroast.graph.core import PROGRESS, Graph, Layer
@@ -41,7 +41,7 @@ class Job(ABC):
         self.tensors = Tensors.of(session.weights, self.device).take(session.graph.params)
         self.test_sessions: list[Session] = []
         self._max_iter, self._mixed_precision = max_iter, mixed_precision
-        self._programs: Recent[tuple[Graph, Program]] = Recent(32)
+        self._interpreters: Recent[tuple[Graph, Interpreter]] = Recent(32)
         self._batches: list[Batch] = []  # of the current iteration
         self._values: dict[str, Tensor] = {}  # of the last pass
         self._iteration = 0
@@ -66,7 +66,7 @@ class Job(ABC):
         for stream in self.streams():
             stream.discard()
         for session in (self.session, *self.test_sessions):
-            session.reseed(replace(session.share, seed=seed))
+            session.reseed(replace(session.shard, seed=seed))
 
     def pin_batches(self, streams: Iterable[Stream[Any]]) -> None:
         """Have the loader's threads page-lock what goes to a GPU, so that it copies in the
@@ -95,19 +95,19 @@ class Job(ABC):
         return objective.loss.detach()
 
     def _forward(self, index: int, observe: bool) -> dict[str, Tensor]:
-        batch, share = self._batches[index], self.session.share
+        batch, shard = self._batches[index], self.session.shard
         graph = batch.graph
-        _, program = self._programs.get(
+        _, interpreter = self._interpreters.get(
             (id(graph), observe), lambda: (graph, self._compile(graph, observe))
         )
         feeds = {**self.session.states_for(graph), **batch.feeds}
         if PROGRESS in graph.constants:
             feeds[PROGRESS] = np.array((self._iteration + 1) / max(self._max_iter, 1), np.float32)
         with (
-            seeded(self.device, share.seed, share.rank, self._iteration, index),
+            seeded(self.device, shard.seed, shard.rank, self._iteration, index),
             torch.autocast(self.device.type, torch.bfloat16, enabled=self._mixed_precision),
         ):
-            values = program(
+            values = interpreter(
                 {**self.tensors, **{name: to_tensor(x, self.device) for name, x in feeds.items()}}
             )
         self.session.states |= {
@@ -118,16 +118,16 @@ class Job(ABC):
                 value.retain_grad()
         return values
 
-    def _compile(self, graph: Graph, observe: bool) -> Program:
+    def _compile(self, graph: Graph, observe: bool) -> Interpreter:
         wanted = [*self.values_needed(graph), *(state.final for state in graph.states)]
         if observe:
-            return Program(
+            return Interpreter(
                 select(
                     graph, [*wanted, *(p.value for layer in graph.layers for p in layer.outputs)]
                 ),
                 self.device,
             )
-        return Program(
+        return Interpreter(
             optimise(
                 select(graph, wanted),
                 winograd=self.device.type == "cpu" and not self._mixed_precision,

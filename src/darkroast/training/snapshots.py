@@ -66,7 +66,7 @@ class Snapshots(ABC):
     def restore(self, path: str) -> None:
         resume, job = read_resume(path), self.job
         self._read(path)
-        job.reseed(resume.seed if resume else job.session.share.seed)
+        job.reseed(resume.seed if resume else job.session.shard.seed)
         self.best_score = resume.best_score if resume else None
         for stream in job.streams():
             stream.position = 0
@@ -122,7 +122,7 @@ class Snapshots(ABC):
             }
         positions = [stream.position for stream in job.streams()]
         return Resume(
-            self.loop.iteration, job.session.share.seed, positions, self.best_score, arrays
+            self.loop.iteration, job.session.shard.seed, positions, self.best_score, arrays
         )
 
     def write_weights(self, path: files.PathLike) -> None:

@@ -15,7 +15,7 @@ from darkroast.graph.core import LabelRange, Layer, Param
 from darkroast.graph.dims import Dim, all_fixed, describe, fixed
 
 
-class Net(Builder):
+class PrototxtBuilder(Builder):
     """A builder that knows the current layer's definition, and how Caffe shares parameters."""
 
     def __init__(self, *, force_backward: bool, trained: Mapping[str, Layer]) -> None:
@@ -79,9 +79,11 @@ class Net(Builder):
                     f"gives {first:g}"
                 )
         param = self.graph.params[key]
-        param.rate = 0 if param.is_statistic else self._multipliers.get((key, "lr_mult"), 1)
-        param.decay = 0 if param.is_statistic else self._multipliers.get((key, "decay_mult"), 1)
-        param.frozen_until = 0 if param.rate or self._force_backward else math.inf
+        param.lr_mult = 0 if param.is_statistic else self._multipliers.get((key, "lr_mult"), 1)
+        param.decay_mult = (
+            0 if param.is_statistic else self._multipliers.get((key, "decay_mult"), 1)
+        )
+        param.frozen_until = 0 if param.lr_mult or self._force_backward else math.inf
 
     def indices(self, x: Value, count: Dim, ignored: int | None = None) -> Value:
         """Floats as whole numbers. Where they come straight from an input, their range is

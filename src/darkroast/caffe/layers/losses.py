@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from darkroast import files
 from darkroast.caffe.blobs import read_array
-from darkroast.caffe.layers.context import Net, axis_of, positive, reads
+from darkroast.caffe.layers.context import PrototxtBuilder, axis_of, positive, reads
 from darkroast.caffe.schema import Message, enum_name, given
 from darkroast.errors import Error
 from darkroast.graph import emit
@@ -38,7 +38,7 @@ class _Labelled:
 
 
 def _labelled(
-    net: Net, x: Value, labels: Value, axis: int, ignored: int | None = None
+    net: PrototxtBuilder, x: Value, labels: Value, axis: int, ignored: int | None = None
 ) -> _Labelled:
     axis = axis_of(x, axis)
     outer, inner = product(x.shape[:axis]), product(x.shape[axis + 1 :])
@@ -85,7 +85,7 @@ def _rows(x: Value) -> Dim:
 
 
 @reads("SoftmaxWithLoss", is_loss=True)
-def softmax_with_loss(layer: Message, net: Net, x: Value, labels: Value) -> list[Value]:
+def softmax_with_loss(layer: Message, net: PrototxtBuilder, x: Value, labels: Value) -> list[Value]:
     rows = _labelled(
         net, x, labels, layer.softmax_param.axis, given(layer.loss_param, "ignore_label")
     )
@@ -98,7 +98,7 @@ def softmax_with_loss(layer: Message, net: Net, x: Value, labels: Value) -> list
 
 @reads("InfogainLoss", is_loss=True)
 def infogain(
-    layer: Message, net: Net, x: Value, labels: Value, gains: Value | None = None
+    layer: Message, net: PrototxtBuilder, x: Value, labels: Value, gains: Value | None = None
 ) -> list[Value]:
     options = layer.infogain_loss_param
     rows = _labelled(net, x, labels, options.axis, given(layer.loss_param, "ignore_label"))
@@ -116,7 +116,7 @@ def infogain(
 
 
 @reads("SigmoidCrossEntropyLoss", is_loss=True)
-def sigmoid_cross_entropy(layer: Message, net: Net, x: Value, targets: Value) -> Value:
+def sigmoid_cross_entropy(layer: Message, net: PrototxtBuilder, x: Value, targets: Value) -> Value:
     targets = emit.with_gradient(_like(targets, x), None)
     ignored = given(layer.loss_param, "ignore_label")
     valid = (
@@ -127,20 +127,20 @@ def sigmoid_cross_entropy(layer: Message, net: Net, x: Value, targets: Value) ->
 
 
 @reads("MultinomialLogisticLoss", is_loss=True)
-def multinomial(layer: Message, net: Net, p: Value, labels: Value) -> Value:
+def multinomial(layer: Message, net: PrototxtBuilder, p: Value, labels: Value) -> Value:
     rows = _labelled(net, emit.reshape(p, _rows(p), -1), labels, 1)
     own = rows.own(rows.scores)
     return -emit.total(emit.log(emit.with_gradient(emit.clip(own, _TINY), own))) / _rows(p)
 
 
 @reads("EuclideanLoss", is_loss=True)
-def euclidean(layer: Message, net: Net, a: Value, b: Value) -> Value:
+def euclidean(layer: Message, net: PrototxtBuilder, a: Value, b: Value) -> Value:
     gap = a - _like(b, a)
     return emit.total(gap * gap) / (_rows(a) * 2)
 
 
 @reads("HingeLoss", is_loss=True)
-def hinge(layer: Message, net: Net, x: Value, labels: Value) -> Value:
+def hinge(layer: Message, net: PrototxtBuilder, x: Value, labels: Value) -> Value:
     rows = _labelled(net, emit.reshape(x, _rows(x), -1), labels, 1)
     margins = emit.relu(emit.where(rows.is_label(), -1, 1) * rows.scores + 1)
     return emit.total(
@@ -149,7 +149,7 @@ def hinge(layer: Message, net: Net, x: Value, labels: Value) -> Value:
 
 
 @reads("ContrastiveLoss", is_loss=True)
-def contrastive(layer: Message, net: Net, a: Value, b: Value, similar: Value) -> Value:
+def contrastive(layer: Message, net: PrototxtBuilder, a: Value, b: Value, similar: Value) -> Value:
     options = layer.contrastive_loss_param
     gap = emit.reshape(a - _like(b, a), _rows(a), -1)
     squared = emit.reduce("Sum", gap * gap, [1], keep=False)
@@ -169,7 +169,7 @@ def contrastive(layer: Message, net: Net, a: Value, b: Value, similar: Value) ->
 @reads("SmoothL1Loss", is_loss=True)
 def smooth_l1(
     layer: Message,
-    net: Net,
+    net: PrototxtBuilder,
     a: Value,
     b: Value,
     inside: Value | None = None,
@@ -187,7 +187,7 @@ def smooth_l1(
 
 
 @reads("Accuracy")
-def accuracy(layer: Message, net: Net, x: Value, labels: Value) -> list[Value]:
+def accuracy(layer: Message, net: PrototxtBuilder, x: Value, labels: Value) -> list[Value]:
     options = layer.accuracy_param
     rows = _labelled(net, x, labels, options.axis, given(options, "ignore_label"))
     own = rows.own(rows.scores)

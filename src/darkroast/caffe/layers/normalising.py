@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from darkroast.caffe.layers.context import Net, axis_of, image, reads
+from darkroast.caffe.layers.context import PrototxtBuilder, axis_of, image, reads
 from darkroast.caffe.schema import Message, enum_name, given
 from darkroast.errors import Error
 from darkroast.graph import emit, spatial
@@ -12,7 +12,7 @@ from darkroast.graph.windows import Window
 
 
 @reads("BatchNorm")
-def batch_norm(layer: Message, net: Net, x: Value) -> Value:
+def batch_norm(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
     options = layer.batch_norm_param
     if options.scale_bias:
         raise Error(
@@ -41,7 +41,7 @@ def _standardised(x: Value, axes: list[int], epsilon: float) -> Value:
 
 
 @reads("BN")
-def bn(layer: Message, net: Net, x: Value) -> Value:
+def bn(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
     """Two forks' layers. SegNet's has two blobs, PSPNet's four; their options tell them apart."""
     options, shape = layer.bn_param, (1, image(x).shape[1], 1, 1)
     has_statistics = any(
@@ -67,7 +67,12 @@ def bn(layer: Message, net: Net, x: Value) -> Value:
 
 
 def _operand(
-    options: Message, net: Net, x: Value, bottom: Value | None, filler: Message | float, role: str
+    options: Message,
+    net: PrototxtBuilder,
+    x: Value,
+    bottom: Value | None,
+    filler: Message | float,
+    role: str,
 ) -> tuple[Value, int]:
     """What Scale or Bias applies, and the axis of `x` at which it starts."""
     if bottom is not None and not bottom.rank:
@@ -89,7 +94,7 @@ def _operand(
 
 
 @reads("Scale")
-def scale(layer: Message, net: Net, x: Value, factor: Value | None = None) -> Value:
+def scale(layer: Message, net: PrototxtBuilder, x: Value, factor: Value | None = None) -> Value:
     options = layer.scale_param
     factor, axis = _operand(options, net, x, factor, given(options, "filler", 1), "scale")
     y = x * emit.along(factor, axis, x.rank)
@@ -99,13 +104,13 @@ def scale(layer: Message, net: Net, x: Value, factor: Value | None = None) -> Va
 
 
 @reads("Bias")
-def bias(layer: Message, net: Net, x: Value, shift: Value | None = None) -> Value:
+def bias(layer: Message, net: PrototxtBuilder, x: Value, shift: Value | None = None) -> Value:
     shift, axis = _operand(layer.bias_param, net, x, shift, layer.bias_param.filler, "bias")
     return x + emit.along(shift, axis, x.rank)
 
 
 @reads("LRN")
-def lrn(layer: Message, net: Net, x: Value) -> Value:
+def lrn(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
     options, size = layer.lrn_param, layer.lrn_param.local_size
     alpha, beta, k = map(float, (options.alpha, options.beta, options.k))
     image(x)
@@ -122,7 +127,7 @@ def lrn(layer: Message, net: Net, x: Value) -> Value:
 
 
 @reads("MVN")
-def mvn(layer: Message, net: Net, x: Value) -> Value:
+def mvn(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
     options = layer.mvn_param
     x = image(emit.reshape(x, *x.shape, *[1] * (4 - x.rank)))
     axes = [1, 2, 3] if options.across_channels else [2, 3]
@@ -136,12 +141,12 @@ def mvn(layer: Message, net: Net, x: Value) -> Value:
 
 
 @reads("Softmax")
-def softmax(layer: Message, net: Net, x: Value) -> Value:
+def softmax(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
     return emit.softmax(x, axis_of(x, layer.softmax_param.axis))
 
 
 @reads("Normalize")
-def normalize(layer: Message, net: Net, x: Value) -> Value:
+def normalize(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
     options = layer.norm_param
     axes = range(axis_of(x, 1), x.rank if options.across_spatial else 2)
     factor = net.blob(

@@ -2,7 +2,7 @@
 
 import math
 
-from darkroast.caffe.layers.context import Net, axis_of, reads
+from darkroast.caffe.layers.context import PrototxtBuilder, axis_of, reads
 from darkroast.caffe.schema import Message, enum_name, given
 from darkroast.errors import Error, some
 from darkroast.graph import emit
@@ -11,18 +11,18 @@ from darkroast.graph.dims import describe
 
 
 @reads("ReLU")
-def relu(layer: Message, net: Net, x: Value) -> Value:
+def relu(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
     return emit.relu(x, layer.relu_param.negative_slope)
 
 
 @reads("ReLU6")
-def relu6(layer: Message, net: Net, x: Value) -> Value:
+def relu6(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
     slope = layer.relu6_param.negative_slope
     return emit.clip(emit.relu(x, slope), high=6) if slope else emit.clip(x, 0, 6)
 
 
 @reads("PReLU")
-def prelu(layer: Message, net: Net, x: Value) -> Value:
+def prelu(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
     options = layer.prelu_param
     shape = () if options.channel_shared else [x.shape[axis_of(x, 1)]]
     slope = net.blob(shape, given(options, "filler", 0.25))
@@ -30,42 +30,42 @@ def prelu(layer: Message, net: Net, x: Value) -> Value:
 
 
 @reads("ELU")
-def elu(layer: Message, net: Net, x: Value) -> Value:
+def elu(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
     return emit.unary("Elu", x, alpha=layer.elu_param.alpha)
 
 
 @reads("Sigmoid")
-def sigmoid(layer: Message, net: Net, x: Value) -> Value:
+def sigmoid(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
     return emit.sigmoid(x)
 
 
 @reads("TanH")
-def tanh(layer: Message, net: Net, x: Value) -> Value:
+def tanh(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
     return emit.tanh(x)
 
 
 @reads("AbsVal")
-def absolute(layer: Message, net: Net, x: Value) -> Value:
+def absolute(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
     return emit.absolute(x)
 
 
 @reads("BNLL")
-def bnll(layer: Message, net: Net, x: Value) -> Value:
+def bnll(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
     return emit.unary("Softplus", x)
 
 
 @reads("Mish")
-def mish(layer: Message, net: Net, x: Value) -> Value:
+def mish(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
     return emit.mish(x)
 
 
 @reads("Swish")
-def swish(layer: Message, net: Net, x: Value) -> Value:
+def swish(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
     return x * emit.sigmoid(x * layer.swish_param.beta)
 
 
 @reads("Clip")
-def clip(layer: Message, net: Net, x: Value) -> Value:
+def clip(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
     low, high = given(layer.clip_param, "min"), given(layer.clip_param, "max")
     if low is None or high is None:
         raise Error("needs both min and max in clip_param")
@@ -73,7 +73,7 @@ def clip(layer: Message, net: Net, x: Value) -> Value:
 
 
 @reads("Power")
-def power(layer: Message, net: Net, x: Value) -> Value:
+def power(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
     options = layer.power_param
     y: Value = (x * options.scale + options.shift) ** options.power
     return y
@@ -90,24 +90,24 @@ def _log_of_base(options: Message) -> float:
 
 
 @reads("Exp")
-def exp(layer: Message, net: Net, x: Value) -> Value:
+def exp(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
     options = layer.exp_param
     return emit.exp((x * options.scale + options.shift) * _log_of_base(options))
 
 
 @reads("Log")
-def log(layer: Message, net: Net, x: Value) -> Value:
+def log(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
     options = layer.log_param
     return emit.log(x * options.scale + options.shift) / _log_of_base(options)
 
 
 @reads("Threshold")
-def threshold(layer: Message, net: Net, x: Value) -> Value:
+def threshold(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
     return emit.cast(x > layer.threshold_param.threshold)
 
 
 @reads("Dropout")
-def dropout(layer: Message, net: Net, x: Value) -> Value:
+def dropout(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
     options = layer.dropout_param
     ratio: float = options.dropout_ratio
     if not 0 <= ratio < 1:
@@ -118,7 +118,9 @@ def dropout(layer: Message, net: Net, x: Value) -> Value:
 
 
 @reads("Eltwise")
-def eltwise(layer: Message, net: Net, first: Value, second: Value, *more: Value) -> Value:
+def eltwise(
+    layer: Message, net: PrototxtBuilder, first: Value, second: Value, *more: Value
+) -> Value:
     bottoms, coefficients = [first, second, *more], list(layer.eltwise_param.coeff)
     operation = enum_name(layer.eltwise_param, "operation")
     if any(x.shape != first.shape for x in bottoms):
@@ -143,5 +145,5 @@ def eltwise(layer: Message, net: Net, first: Value, second: Value, *more: Value)
 
 
 @reads("Axpy")
-def axpy(layer: Message, net: Net, a: Value, x: Value, y: Value) -> Value:
+def axpy(layer: Message, net: PrototxtBuilder, a: Value, x: Value, y: Value) -> Value:
     return emit.along(a, 0, x.rank) * x + y

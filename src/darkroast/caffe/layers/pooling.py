@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from darkroast.caffe.layers.context import Net, image, positive, reads
+from darkroast.caffe.layers.context import PrototxtBuilder, image, positive, reads
 from darkroast.caffe.schema import Message, enum_name, given
 from darkroast.errors import Error
 from darkroast.graph import emit, spatial
@@ -48,7 +48,7 @@ def _windows(options: Message, x: Value) -> list[Window]:
 
 
 @reads("Pooling")
-def pooling(layer: Message, net: Net, x: Value) -> list[Value]:
+def pooling(layer: Message, net: PrototxtBuilder, x: Value) -> list[Value]:
     options, method = layer.pooling_param, enum_name(layer.pooling_param, "pool")
     image(x)
     if options.global_pooling:
@@ -75,7 +75,7 @@ def pooling(layer: Message, net: Net, x: Value) -> list[Value]:
     return [spatial.average_pool(emit.pad(x, pads, pads), overhang)]
 
 
-def _stochastic(net: Net, x: Value, windows: list[Window]) -> Value:
+def _stochastic(net: PrototxtBuilder, x: Value, windows: list[Window]) -> Value:
     patches = spatial.patches(x, windows)
     values = emit.reshape(
         patches, *x.shape[:2], windows[0].size * windows[1].size, *patches.shape[2:]
@@ -93,7 +93,7 @@ def _stochastic(net: Net, x: Value, windows: list[Window]) -> Value:
 
 
 @reads("SPP")
-def spp(layer: Message, net: Net, x: Value) -> Value:
+def spp(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
     height, method = layer.spp_param.pyramid_height, enum_name(layer.spp_param, "pool")
     if method == "STOCHASTIC":
         raise Error("is implemented for MAX and AVE, not STOCHASTIC")
@@ -108,7 +108,9 @@ def spp(layer: Message, net: Net, x: Value) -> Value:
 
 
 @reads("Upsample")
-def upsample(layer: Message, net: Net, x: Value, positions: Value | None = None) -> Value:
+def upsample(
+    layer: Message, net: PrototxtBuilder, x: Value, positions: Value | None = None
+) -> Value:
     """Two unrelated layers: the YOLO ports' nearest neighbour, and SegNet's unpooling."""
     options = layer.upsample_param
     if positions is None:
@@ -134,7 +136,7 @@ def upsample(layer: Message, net: Net, x: Value, positions: Value | None = None)
 
 
 @reads("Interp")
-def interp(layer: Message, net: Net, x: Value, like: Value | None = None) -> Value:
+def interp(layer: Message, net: PrototxtBuilder, x: Value, like: Value | None = None) -> Value:
     options = layer.interp_param
     if options.pad_beg > 0 or options.pad_end > 0:
         raise Error("can only crop: pad_beg and pad_end must not be positive")

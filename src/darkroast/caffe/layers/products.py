@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from darkroast.caffe.layers.context import Net, axis_of, image, positive, reads
+from darkroast.caffe.layers.context import PrototxtBuilder, axis_of, image, positive, reads
 from darkroast.caffe.schema import Message
 from darkroast.errors import Error
 from darkroast.graph import emit, spatial
@@ -42,7 +42,12 @@ def _windows(options: Message, axes: int) -> list[Window]:
 
 
 def _convolve(
-    layer: Message, net: Net, bottoms: Sequence[Value], groups: int, *, transposed: bool = False
+    layer: Message,
+    net: PrototxtBuilder,
+    bottoms: Sequence[Value],
+    groups: int,
+    *,
+    transposed: bool = False,
 ) -> list[Value]:
     options, first = layer.convolution_param, bottoms[0]
     axis = axis_of(first, options.axis)
@@ -72,22 +77,22 @@ def _convolve(
 
 
 @reads("Convolution")
-def convolution(layer: Message, net: Net, x: Value, *more: Value) -> list[Value]:
+def convolution(layer: Message, net: PrototxtBuilder, x: Value, *more: Value) -> list[Value]:
     return _convolve(layer, net, [x, *more], layer.convolution_param.group)
 
 
 @reads("Deconvolution")
-def deconvolution(layer: Message, net: Net, x: Value, *more: Value) -> list[Value]:
+def deconvolution(layer: Message, net: PrototxtBuilder, x: Value, *more: Value) -> list[Value]:
     return _convolve(layer, net, [x, *more], layer.convolution_param.group, transposed=True)
 
 
 @reads("ConvolutionDepthwise", "DepthwiseConvolution")
-def depthwise(layer: Message, net: Net, x: Value) -> list[Value]:
+def depthwise(layer: Message, net: PrototxtBuilder, x: Value) -> list[Value]:
     return _convolve(layer, net, [x], fixed(image(x).shape[1]))
 
 
 @reads("Im2col")
-def im2col(layer: Message, net: Net, x: Value) -> Value:
+def im2col(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
     options = layer.convolution_param
     axis = axis_of(x, options.axis)
     rows = emit.reshape(x, product(x.shape[:axis]), *x.shape[axis:])
@@ -96,7 +101,7 @@ def im2col(layer: Message, net: Net, x: Value) -> Value:
 
 
 @reads("InnerProduct")
-def inner_product(layer: Message, net: Net, x: Value) -> Value:
+def inner_product(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
     options = layer.inner_product_param
     axis, outputs = axis_of(x, options.axis), positive(options, "num_output")
     inputs = fixed(product(x.shape[axis:]))
@@ -111,7 +116,7 @@ def inner_product(layer: Message, net: Net, x: Value) -> Value:
 
 
 @reads("Embed")
-def embed(layer: Message, net: Net, x: Value) -> Value:
+def embed(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
     options = layer.embed_param
     count, outputs = positive(options, "input_dim"), positive(options, "num_output")
     y = emit.gather(
@@ -121,5 +126,5 @@ def embed(layer: Message, net: Net, x: Value) -> Value:
 
 
 @reads("Parameter")
-def parameter(layer: Message, net: Net) -> Value:
+def parameter(layer: Message, net: PrototxtBuilder) -> Value:
     return net.blob(layer.parameter_param.shape.dim)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from darkroast.caffe.layers.context import Net, positive, reads
+from darkroast.caffe.layers.context import PrototxtBuilder, positive, reads
 from darkroast.caffe.schema import Message
 from darkroast.errors import Error
 from darkroast.graph import emit
@@ -23,7 +23,7 @@ def _lstm_unit(c: Value, gates: Value, cont: Value) -> list[Value]:
 
 def _recur(
     layer: Message,
-    net: Net,
+    net: PrototxtBuilder,
     bottoms: Sequence[Value],
     *,
     gates: int,
@@ -67,7 +67,7 @@ def _recur(
 
 
 @reads("LSTM")
-def lstm(layer: Message, net: Net, x: Value, cont: Value, *more: Value) -> list[Value]:
+def lstm(layer: Message, net: PrototxtBuilder, x: Value, cont: Value, *more: Value) -> list[Value]:
     return _recur(
         layer,
         net,
@@ -79,7 +79,7 @@ def lstm(layer: Message, net: Net, x: Value, cont: Value, *more: Value) -> list[
 
 
 @reads("RNN")
-def rnn(layer: Message, net: Net, x: Value, cont: Value, *more: Value) -> list[Value]:
+def rnn(layer: Message, net: PrototxtBuilder, x: Value, cont: Value, *more: Value) -> list[Value]:
     options = layer.recurrent_param
     h, *final = _recur(
         layer, net, [x, cont, *more], gates=1, states=1, cell=lambda s, z, on: [emit.tanh(z)]
@@ -92,7 +92,9 @@ def rnn(layer: Message, net: Net, x: Value, cont: Value, *more: Value) -> list[V
 
 
 @reads("LSTMUnit")
-def lstm_unit(layer: Message, net: Net, c: Value, gates: Value, cont: Value) -> list[Value]:
+def lstm_unit(
+    layer: Message, net: PrototxtBuilder, c: Value, gates: Value, cont: Value
+) -> list[Value]:
     if c.rank != 3 or gates.shape != (*c.shape[:2], c.shape[2] * 4):
         raise Error(
             f"needs four gates for each cell, but gets {describe(c.shape)} and "

@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 
-from darkroast.caffe.layers.context import Net, image, positive, reads
+from darkroast.caffe.layers.context import PrototxtBuilder, image, positive, reads
 from darkroast.caffe.schema import Message, message_class
 from darkroast.errors import Error
 from darkroast.graph import emit
@@ -22,7 +22,7 @@ def _regions(rois: Value) -> Value:
 
 
 @reads("ROIPooling")
-def roi_pooling(layer: Message, net: Net, x: Value, rois: Value) -> Value:
+def roi_pooling(layer: Message, net: PrototxtBuilder, x: Value, rois: Value) -> Value:
     options, rois = layer.roi_pooling_param, _regions(rois)
     pooled = [positive(options, "pooled_h"), positive(options, "pooled_w")]
     shape = (rois.shape[0], image(x).shape[1], *pooled)
@@ -32,7 +32,9 @@ def roi_pooling(layer: Message, net: Net, x: Value, rois: Value) -> Value:
 
 
 @reads("PSROIPooling")
-def position_sensitive_pooling(layer: Message, net: Net, x: Value, rois: Value) -> Value:
+def position_sensitive_pooling(
+    layer: Message, net: PrototxtBuilder, x: Value, rois: Value
+) -> Value:
     """Each bin's mean, as products with masks of its rows and of its columns."""
     options, rois = layer.psroi_pooling_param, _regions(rois)
     depth, bins = positive(options, "output_dim"), positive(options, "group_size")
@@ -107,7 +109,9 @@ def _anchor_sizes(options: Message) -> Array:
 
 
 @reads("Proposal")
-def proposal(layer: Message, net: Net, scores: Value, offsets: Value, info: Value) -> list[Value]:
+def proposal(
+    layer: Message, net: PrototxtBuilder, scores: Value, offsets: Value, info: Value
+) -> list[Value]:
     options = (
         _python_proposal_options(layer, net.training)
         if is_python_proposal(layer)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from darkroast.caffe.layers.context import Net, axis_of, image, positive, reads
+from darkroast.caffe.layers.context import PrototxtBuilder, axis_of, image, positive, reads
 from darkroast.caffe.schema import Message, enum_name, given
 from darkroast.errors import Error
 from darkroast.graph import emit, spatial
@@ -11,23 +11,23 @@ from darkroast.graph.dims import Dim, describe, example, fixed, product
 
 
 @reads("Split")
-def split(layer: Message, net: Net, x: Value) -> list[Value]:
+def split(layer: Message, net: PrototxtBuilder, x: Value) -> list[Value]:
     return [x] * len(layer.top)
 
 
 @reads("Silence")
-def silence(layer: Message, net: Net, *bottoms: Value) -> list[Value]:
+def silence(layer: Message, net: PrototxtBuilder, *bottoms: Value) -> list[Value]:
     return []
 
 
 @reads("Concat")
-def concat(layer: Message, net: Net, first: Value, *more: Value) -> Value:
+def concat(layer: Message, net: PrototxtBuilder, first: Value, *more: Value) -> Value:
     options = layer.concat_param
     return emit.concat([first, *more], axis_of(first, given(options, "concat_dim", options.axis)))
 
 
 @reads("Slice")
-def slice_(layer: Message, net: Net, x: Value) -> list[Value]:
+def slice_(layer: Message, net: PrototxtBuilder, x: Value) -> list[Value]:
     options, tops = layer.slice_param, len(layer.top)
     axis = axis_of(x, given(options, "slice_dim", options.axis))
     length = x.shape[axis]
@@ -47,13 +47,13 @@ def slice_(layer: Message, net: Net, x: Value) -> list[Value]:
 
 
 @reads("Flatten")
-def flatten(layer: Message, net: Net, x: Value) -> Value:
+def flatten(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
     start, end = axis_of(x, layer.flatten_param.axis), axis_of(x, layer.flatten_param.end_axis) + 1
     return emit.reshape(x, *x.shape[:start], product(x.shape[start:end]), *x.shape[end:])
 
 
 @reads("Reshape")
-def reshape(layer: Message, net: Net, x: Value) -> Value:
+def reshape(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
     options, dims = layer.reshape_param, list(layer.reshape_param.shape.dim)
     start = options.axis if options.axis >= 0 else x.rank + 1 + options.axis
     end = x.rank if options.num_axes == -1 else start + options.num_axes
@@ -73,7 +73,7 @@ def reshape(layer: Message, net: Net, x: Value) -> Value:
 
 
 @reads("Crop")
-def crop(layer: Message, net: Net, x: Value, like: Value) -> Value:
+def crop(layer: Message, net: PrototxtBuilder, x: Value, like: Value) -> Value:
     first, offsets = axis_of(x, layer.crop_param.axis), list(layer.crop_param.offset) or [0]
     axes = range(first, x.rank)
     if like.rank != x.rank or len(offsets) not in (1, len(axes)):
@@ -88,12 +88,12 @@ def crop(layer: Message, net: Net, x: Value, like: Value) -> Value:
 
 
 @reads("Tile")
-def tile(layer: Message, net: Net, x: Value) -> Value:
+def tile(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
     return emit.tile(x, axis_of(x, layer.tile_param.axis), positive(layer.tile_param, "tiles"))
 
 
 @reads("Reduction")
-def reduction(layer: Message, net: Net, x: Value) -> Value:
+def reduction(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
     options, operation = layer.reduction_param, enum_name(layer.reduction_param, "operation")
     terms = emit.absolute(x) if operation == "ASUM" else x * x if operation == "SUMSQ" else x
     axes = range(axis_of(x, options.axis), x.rank)
@@ -105,7 +105,7 @@ def reduction(layer: Message, net: Net, x: Value) -> Value:
 
 
 @reads("ArgMax")
-def argmax(layer: Message, net: Net, x: Value) -> Value:
+def argmax(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
     options, count = layer.argmax_param, positive(layer.argmax_param, "top_k")
     has_axis = options.HasField("axis")
     rows, axis = (
@@ -126,12 +126,14 @@ def argmax(layer: Message, net: Net, x: Value) -> Value:
 
 
 @reads("BatchReindex")
-def batch_reindex(layer: Message, net: Net, x: Value, rows: Value) -> Value:
+def batch_reindex(layer: Message, net: PrototxtBuilder, x: Value, rows: Value) -> Value:
     return emit.gather(x, emit.reshape(rows, -1), axis_of(x, 0))
 
 
 @reads("Filter")
-def filter_(layer: Message, net: Net, first: Value, second: Value, *more: Value) -> list[Value]:
+def filter_(
+    layer: Message, net: PrototxtBuilder, first: Value, second: Value, *more: Value
+) -> list[Value]:
     bottoms = [first, second, *more]
     selector = bottoms.pop()
     count: Dim = product(selector.shape)
@@ -145,7 +147,7 @@ def filter_(layer: Message, net: Net, first: Value, second: Value, *more: Value)
 
 
 @reads("Permute")
-def permute(layer: Message, net: Net, x: Value) -> Value:
+def permute(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
     order = [axis_of(x, axis) for axis in layer.permute_param.order]
     if len(set(order)) != len(order):
         raise Error(f"names an axis twice in the order {order}")
@@ -153,13 +155,13 @@ def permute(layer: Message, net: Net, x: Value) -> Value:
 
 
 @reads("ShuffleChannel")
-def shuffle_channel(layer: Message, net: Net, x: Value) -> Value:
+def shuffle_channel(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
     groups = positive(layer.shuffle_channel_param, "group")
     grouped = emit.reshape(x, x.shape[0], groups, image(x).shape[1] // groups, *x.shape[2:])
     return emit.reshape(emit.transpose(grouped, 0, 2, 1, 3, 4), *x.shape)
 
 
 @reads("Reorg")
-def reorg(layer: Message, net: Net, x: Value) -> Value:
+def reorg(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
     options = layer.reorg_param
     return spatial.reorganise(image(x), positive(options, "stride"), reverse=options.reverse)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from darkroast.caffe.layers.context import Net, image, positive, reads
+from darkroast.caffe.layers.context import PrototxtBuilder, image, positive, reads
 from darkroast.caffe.schema import Message, enum_name, given
 from darkroast.errors import Error
 from darkroast.graph import emit
@@ -39,7 +39,7 @@ def _prior_sizes(options: Message) -> list[tuple[float, float]]:
 
 
 @reads("PriorBox")
-def prior_box(layer: Message, net: Net, features: Value, picture: Value) -> Value:
+def prior_box(layer: Message, net: PrototxtBuilder, features: Value, picture: Value) -> Value:
     options, halves = layer.prior_box_param, np.array(_prior_sizes(layer.prior_box_param)) / 2
     if len(options.variance) not in (0, 1, 4):
         raise Error(f"has {len(options.variance)} variances, but needs 1 or 4")
@@ -79,7 +79,7 @@ def _decoded(options: Message, offsets: Value, priors: Value) -> Value:
 
 @reads("DetectionOutput")
 def detection_output(
-    layer: Message, net: Net, offsets: Value, scores: Value, priors: Value
+    layer: Message, net: PrototxtBuilder, offsets: Value, scores: Value, priors: Value
 ) -> Value:
     options, classes = (
         layer.detection_output_param,

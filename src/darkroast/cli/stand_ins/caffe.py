@@ -23,7 +23,7 @@ def _items(text: str | None) -> list[str]:
 
 
 def _train(arguments: Namespace) -> None:
-    from darkroast.training.devices import spread_over
+    from darkroast.training.devices import launch_on
     from darkroast.training.request import Request
     from darkroast.training.solver import open_solver, run_of
 
@@ -44,7 +44,7 @@ def _train(arguments: Namespace) -> None:
     request = Request(
         _needed(arguments, "solver"),
         weights=_items(arguments.weights),
-        device=spread_over(arguments.gpu, sys.argv[1:]) if arguments.gpu else None,
+        device=launch_on(arguments.gpu, sys.argv[1:]) if arguments.gpu else None,
         level=arguments.level,
         stages=_items(arguments.stage),
         allow_python=arguments.allow_python,

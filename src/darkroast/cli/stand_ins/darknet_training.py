@@ -51,7 +51,7 @@ class _Log:
 
 
 def train(arguments: Namespace) -> None:
-    from darkroast.training.devices import spread_over
+    from darkroast.training.devices import launch_on
     from darkroast.training.records import Records
     from darkroast.training.solver import Solver, run_of
 
@@ -68,7 +68,7 @@ def train(arguments: Namespace) -> None:
         arguments.cfg,
         data=arguments.data,
         weights=None if resumes else arguments.weights,
-        device=spread_over(gpus, sys.argv[1:]) if gpus else None,
+        device=launch_on(gpus, sys.argv[1:]) if gpus else None,
         test_interval=None
         if getattr(arguments, "map", False) or getattr(arguments, "topk", False)
         else 0,

@@ -14,7 +14,7 @@ class SizeMismatchError(Error):
     """Layers disagree at this input size, though they may agree at another."""
 
 
-class Net(Builder):
+class CfgBuilder(Builder):
     """A builder that knows the layers so far, and the settings that all of them follow."""
 
     def __init__(self, settings: Section, *, pjreddie: bool, training: bool) -> None:
@@ -68,7 +68,7 @@ class Net(Builder):
         return x
 
 
-Reader: TypeAlias = Callable[[Section, Net], Value]
+Reader: TypeAlias = Callable[[Section, CfgBuilder], Value]
 READERS: dict[str, tuple[str, Reader]] = {}
 
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from darkroast.darknet.layers import units
 from darkroast.darknet.layers.activations import activation
-from darkroast.darknet.layers.context import Net, reads
-from darkroast.darknet.layers.units import ConvOptions, Dense, Filters, channels
+from darkroast.darknet.layers.context import CfgBuilder, reads
+from darkroast.darknet.layers.units import ConvOptions, ConvUnit, Dense, channels
 from darkroast.darknet.text import Section
 from darkroast.graph import emit, fillers, spatial
 from darkroast.graph.builder import Value
@@ -17,7 +17,7 @@ from darkroast.graph.windows import Window
 
 
 @reads("convolutional", "conv")
-def convolutional(section: Section, net: Net) -> Value:
+def convolutional(section: Section, net: CfgBuilder) -> Value:
     x = net.image()
     filters = section.int("filters", 1, least=1)
     options = ConvOptions.read(section, size=1)
@@ -47,7 +47,7 @@ def convolutional(section: Section, net: Net) -> Value:
         options = replace(
             options, windows=(replace(windows[0], stride=1), replace(windows[1], stride=1))
         )
-    unit = Filters(net, channels(x), filters, options, _shared_keys(section, net))
+    unit = ConvUnit(net, channels(x), filters, options, _shared_keys(section, net))
     if unit.weights.shape not in (unit.shape, (product(unit.shape[1:]), filters)):
         raise section.error(
             f"needs weights of {describe(unit.shape)}, but shares {describe(unit.weights.shape)}",
@@ -57,7 +57,7 @@ def convolutional(section: Section, net: Net) -> Value:
     return blur(y, antialiasing, [window.stride for window in windows]) if antialiasing else y
 
 
-def _shared_keys(section: Section, net: Net) -> list[str]:
+def _shared_keys(section: Section, net: CfgBuilder) -> list[str]:
     section.accept("share_index")
     if "share_index" not in section:
         return []
@@ -79,7 +79,7 @@ def blur(x: Value, kind: int, strides: list[int]) -> Value:
 
 
 @reads("deconvolutional", "deconv")
-def deconvolutional(section: Section, net: Net) -> Value:
+def deconvolutional(section: Section, net: CfgBuilder) -> Value:
     x = net.image()
     filters, size = section.int("filters", 1, least=1), section.int("size", 1, least=1)
     padding = section.int("padding", 0, least=0)
@@ -94,7 +94,7 @@ def deconvolutional(section: Section, net: Net) -> Value:
 
 
 @reads("connected", "conn")
-def connected(section: Section, net: Net) -> Value:
+def connected(section: Section, net: CfgBuilder) -> Value:
     x = emit.flatten(net.previous)
     outputs = section.int("output", 1, least=1)
     unit = Dense(net, channels(x), outputs, batch_norm=section.flag("batch_normalize"))
@@ -102,7 +102,7 @@ def connected(section: Section, net: Net) -> Value:
 
 
 @reads("local")
-def local(section: Section, net: Net) -> Value:
+def local(section: Section, net: CfgBuilder) -> Value:
     x = net.image()
     filters, size = section.int("filters", 1, least=1), section.int("size", 1, least=1)
     padding = section.int("pad", 0, least=0)
@@ -124,7 +124,7 @@ def local(section: Section, net: Net) -> Value:
 
 
 @reads("implicit")
-def implicit(section: Section, net: Net) -> Value:
+def implicit(section: Section, net: CfgBuilder) -> Value:
     filters, atoms = section.int("filters", 128, least=1), section.int("atoms", 1, least=1)
     mean, spread = section.float("mean", 0), section.float("std", 0.2)
     weights = net.param(Param((filters, atoms), fillers.uniform(mean - spread, mean + spread)))

@@ -4,7 +4,7 @@ import math
 from typing import Any, cast
 
 from darkroast import files, limits
-from darkroast.darknet.layers.context import Net, reads
+from darkroast.darknet.layers.context import CfgBuilder, reads
 from darkroast.darknet.layers.units import channels
 from darkroast.darknet.text import Section
 from darkroast.detection.boxes import OVERLAPS
@@ -24,13 +24,13 @@ from darkroast.graph.heads import (
 )
 
 
-def _passing_delta(net: Net, y: Value, x: Value) -> Value:
+def _passing_delta(net: CfgBuilder, y: Value, x: Value) -> Value:
     """A loss's delta crosses a head's activation unchanged."""
     return emit.with_gradient(y, x) if net.deltas else y
 
 
 def _box_options(
-    section: Section, net: Net, source: Value, output: Value, classes: int
+    section: Section, net: CfgBuilder, source: Value, output: Value, classes: int
 ) -> dict[str, Any]:
     kind = section.choice("nms_kind", ("default", "greedynms", "diounms", "cornersnms"), "default")
     # Despite its name, greedynms measures with DIoU.
@@ -97,7 +97,7 @@ def _anchors(section: Section, used: int = 0) -> tuple[tuple[float, float], ...]
 
 
 def _by_anchor(
-    section: Section, net: Net, x: Value, anchors: int, classes: int, fields: int
+    section: Section, net: CfgBuilder, x: Value, anchors: int, classes: int, fields: int
 ) -> Value:
     """The head's input as (N, anchors, fields + classes, H, W)."""
     needed = anchors * (fields + classes)
@@ -116,16 +116,16 @@ def _by_anchor(
 
 
 @reads("yolo")
-def yolo(section: Section, net: Net) -> Value:
+def yolo(section: Section, net: CfgBuilder) -> Value:
     return _yolo(section, net, gaussian=False)
 
 
 @reads("Gaussian_yolo")
-def gaussian_yolo(section: Section, net: Net) -> Value:
+def gaussian_yolo(section: Section, net: CfgBuilder) -> Value:
     return _yolo(section, net, gaussian=True)
 
 
-def _yolo(section: Section, net: Net, *, gaussian: bool) -> Value:
+def _yolo(section: Section, net: CfgBuilder, *, gaussian: bool) -> Value:
     x, classes = net.image(), section.int("classes", 20, least=1)
     anchors = _anchors(section, used=max(section.ints("mask"), default=0) + 1)
     mask = tuple(section.ints("mask") or range(len(anchors)))
@@ -166,7 +166,7 @@ def _yolo(section: Section, net: Net, *, gaussian: bool) -> Value:
     return y
 
 
-def _yolo_loss_options(section: Section, net: Net, classes: int) -> dict[str, Any]:
+def _yolo_loss_options(section: Section, net: CfgBuilder, classes: int) -> dict[str, Any]:
     section.unsupported("embedding_layer")
     section.accept(
         "track_history_size", "sim_thresh", "dets_for_track", "dets_for_show", "track_ciou_norm"
@@ -206,7 +206,7 @@ def _shared_by_v1_and_v2(section: Section) -> dict[str, Any]:
 
 
 @reads("region")
-def region(section: Section, net: Net) -> Value:
+def region(section: Section, net: CfgBuilder) -> Value:
     x, classes, anchors = net.image(), section.int("classes", 20, least=1), _anchors(section)
     options, tree = _shared_by_v1_and_v2(section), _read_tree(section, classes)
     if section.flag("background"):
@@ -245,7 +245,7 @@ def region(section: Section, net: Net) -> Value:
 
 
 @reads("detection")
-def detection(section: Section, net: Net) -> Value:
+def detection(section: Section, net: CfgBuilder) -> Value:
     x = y = emit.flatten(net.previous)
     side, boxes = section.int("side", 7, least=1), section.int("num", 1, least=1)
     classes, options = section.int("classes", 1, least=1), _shared_by_v1_and_v2(section)
@@ -273,7 +273,7 @@ def detection(section: Section, net: Net) -> Value:
     return y
 
 
-def _add_cost(net: Net, prediction: Value, kind: CostKind, **options: Any) -> None:
+def _add_cost(net: CfgBuilder, prediction: Value, kind: CostKind, **options: Any) -> None:
     name = net.current_layer.name
     net.graph.heads.append(
         CostHead(layer=name, source=prediction.name, output=prediction.name, kind=kind, **options)
@@ -281,7 +281,7 @@ def _add_cost(net: Net, prediction: Value, kind: CostKind, **options: Any) -> No
 
 
 @reads("softmax", "soft")
-def softmax(section: Section, net: Net) -> Value:
+def softmax(section: Section, net: CfgBuilder) -> Value:
     source = net.previous
     x = emit.flatten(source)
     groups, temperature = section.int("groups", 1, least=1), section.float("temperature", 1)
@@ -306,14 +306,14 @@ def softmax(section: Section, net: Net) -> Value:
 
 
 @reads("logistic")
-def logistic(section: Section, net: Net) -> Value:
+def logistic(section: Section, net: CfgBuilder) -> Value:
     y = _passing_delta(net, emit.sigmoid(net.previous), net.previous)
     _add_cost(net, y, "logistic")
     return y
 
 
 @reads("cost")
-def cost(section: Section, net: Net) -> Value:
+def cost(section: Section, net: CfgBuilder) -> Value:
     x = emit.flatten(net.previous)
     kind = section.choice("type", ("sse", "masked", "smooth", "l1", "seg", "wgan"), "sse")
     section.unsupported("ratio", "thresh")

@@ -3,7 +3,7 @@
 import numpy as np
 
 from darkroast.darknet.layers.activations import activation
-from darkroast.darknet.layers.context import Net, SizeMismatchError, reads
+from darkroast.darknet.layers.context import CfgBuilder, SizeMismatchError, reads
 from darkroast.darknet.layers.units import channels
 from darkroast.darknet.text import Section
 from darkroast.graph import emit, fillers
@@ -20,7 +20,7 @@ def _disagreement(section: Section, *sides: tuple[int, Value]) -> SizeMismatchEr
 
 
 @reads("route")
-def route(section: Section, net: Net) -> Value:
+def route(section: Section, net: CfgBuilder) -> Value:
     sources = net.sources(section, "layers")
     groups, group = section.int("groups", 1, least=1), section.int("group_id", 0, least=0)
     if group >= groups:
@@ -41,7 +41,7 @@ def route(section: Section, net: Net) -> Value:
 
 
 @reads("shortcut")
-def shortcut(section: Section, net: Net) -> Value:
+def shortcut(section: Section, net: CfgBuilder) -> Value:
     x, sources = net.previous, net.sources(section, "from")
     alpha, beta = (section.float("alpha", 1), section.float("beta", 1)) if net.pjreddie else (1, 1)
     operands = [x]
@@ -84,7 +84,7 @@ def _placed(source: Value, like: Value) -> Value | None:
     return emit.pad(y, [0] * 3, missing)
 
 
-def _operand_weights(section: Section, net: Net, count: int, x: Value) -> list[Value]:
+def _operand_weights(section: Section, net: CfgBuilder, count: int, x: Value) -> list[Value]:
     kind = section.choice(
         "weights_type", ("none", "per_feature", "per_layer", "per_channel"), "none"
     )
@@ -103,7 +103,7 @@ def _operand_weights(section: Section, net: Net, count: int, x: Value) -> list[V
 
 
 @reads("scale_channels")
-def scale_channels(section: Section, net: Net) -> Value:
+def scale_channels(section: Section, net: CfgBuilder) -> Value:
     gate, (index, source) = net.image(), net.sources(section, "from")[0]
     _, depth, height, width = net.image(source).shape
     if gate.shape[1:] != ((1, height, width) if section.flag("scale_wh") else (depth, 1, 1)):
@@ -112,7 +112,7 @@ def scale_channels(section: Section, net: Net) -> Value:
 
 
 @reads("sam")
-def sam(section: Section, net: Net) -> Value:
+def sam(section: Section, net: CfgBuilder) -> Value:
     gate, (index, source) = net.previous, net.sources(section, "from")[0]
     if gate.shape != source.shape:
         raise _disagreement(section, (len(net.results) - 1, gate), (index, source))

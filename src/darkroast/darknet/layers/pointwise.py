@@ -4,7 +4,7 @@ import numpy as np
 
 from darkroast.darknet.layers import units
 from darkroast.darknet.layers.activations import activation
-from darkroast.darknet.layers.context import Net, reads
+from darkroast.darknet.layers.context import CfgBuilder, reads
 from darkroast.darknet.text import Section
 from darkroast.graph import emit, spatial
 from darkroast.graph.builder import Value
@@ -15,12 +15,12 @@ _DROPBLOCK_RAMP = 0.85  # the share of training over which blocks grow to their 
 
 
 @reads("activation")
-def activation_layer(section: Section, net: Net) -> Value:
+def activation_layer(section: Section, net: CfgBuilder) -> Value:
     return activation(section, "linear")(net.previous)
 
 
 @reads("batchnorm")
-def batchnorm(section: Section, net: Net) -> Value:
+def batchnorm(section: Section, net: CfgBuilder) -> Value:
     x = net.previous
     depth = units.channels(x)
     bias = net.constant(np.zeros(depth)) if net.pjreddie else units.add_bias(net, depth)
@@ -28,7 +28,7 @@ def batchnorm(section: Section, net: Net) -> Value:
 
 
 @reads("normalization", "lrn")
-def normalization(section: Section, net: Net) -> Value:
+def normalization(section: Section, net: CfgBuilder) -> Value:
     x, size = net.image(), section.int("size", 5, least=1)
     alpha, beta, kappa = (
         section.float("alpha", 1e-4),
@@ -44,13 +44,13 @@ def normalization(section: Section, net: Net) -> Value:
 
 
 @reads("l2norm")
-def l2norm(section: Section, net: Net) -> Value:
+def l2norm(section: Section, net: CfgBuilder) -> Value:
     x = net.previous
     return x / emit.sqrt(emit.reduce("Sum", x * x, [1]))
 
 
 @reads("dropout")
-def dropout(section: Section, net: Net) -> Value:
+def dropout(section: Section, net: CfgBuilder) -> Value:
     x = net.previous
     probability = section.float("probability", 0.5 if net.pjreddie else 0.2)
     if not 0 <= probability < 1:
@@ -70,7 +70,7 @@ def dropout(section: Section, net: Net) -> Value:
     return _drop_blocks(net, x, probability, min(side or share * shortest or 7, shortest))
 
 
-def _drop_blocks(net: Net, x: Value, probability: float, full_side: float) -> Value:
+def _drop_blocks(net: CfgBuilder, x: Value, probability: float, full_side: float) -> Value:
     """Zero at most one square in each channel, and scale the picture's other values up to match."""
     net.graph.types[PROGRESS], net.graph.constants[PROGRESS] = (
         TensorType(()),

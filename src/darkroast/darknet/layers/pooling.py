@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from darkroast.darknet.layers.context import Net, reads
+from darkroast.darknet.layers.context import CfgBuilder, reads
 from darkroast.darknet.layers.convolution import blur
 from darkroast.darknet.layers.units import channels, strides
 from darkroast.darknet.text import Section
@@ -19,7 +19,7 @@ def _windows(section: Section) -> list[Window]:
 
 
 @reads("maxpool", "max")
-def maxpool(section: Section, net: Net) -> Value:
+def maxpool(section: Section, net: CfgBuilder) -> Value:
     x, windows = net.image(), _windows(section)
     outputs = section.int("out_channels", 1, least=1)
     if section.flag("maxpool_depth"):
@@ -34,17 +34,17 @@ def maxpool(section: Section, net: Net) -> Value:
 
 
 @reads("local_avgpool", "local_avg")
-def local_avgpool(section: Section, net: Net) -> Value:
+def local_avgpool(section: Section, net: CfgBuilder) -> Value:
     return spatial.average_pool(net.image(), _windows(section))
 
 
 @reads("avgpool", "avg")
-def avgpool(section: Section, net: Net) -> Value:
+def avgpool(section: Section, net: CfgBuilder) -> Value:
     return spatial.global_pool("Average", net.image())
 
 
 @reads("spp")
-def spp(section: Section, net: Net) -> Value:
+def spp(section: Section, net: CfgBuilder) -> Value:
     """Our own section: spatial pyramid pooling, whose output has one length for any input size."""
     maximum = section.choice("pool", ("max", "avg"), "max") == "max"
     return spatial.pyramid_pool(net.image(), section.int("pyramid_height", 3), maximum=maximum)

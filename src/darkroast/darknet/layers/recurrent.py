@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from darkroast.darknet.layers.activations import ACTIVATIONS, Activation, activation
-from darkroast.darknet.layers.context import Net, reads
-from darkroast.darknet.layers.units import ConvOptions, Dense, Filters, channels
+from darkroast.darknet.layers.context import CfgBuilder, reads
+from darkroast.darknet.layers.units import ConvOptions, ConvUnit, Dense, channels
 from darkroast.darknet.text import Section
 from darkroast.errors import Error
 from darkroast.graph import emit
@@ -19,7 +19,7 @@ MakeUnit: TypeAlias = Callable[[int, int], Unit]
 Cell: TypeAlias = Callable[..., tuple[list[Value], Value]]
 
 
-def _recur(net: Net, x: Value, depths: Sequence[int], cell: Cell) -> Value:
+def _recur(net: CfgBuilder, x: Value, depths: Sequence[int], cell: Cell) -> Value:
     """Run `cell(x, *states)` over time. The states have these depths, and the input's extent."""
     rows = x.shape[0]
     # A single row is the next step of one stream, whatever the cfg was trained with.
@@ -41,12 +41,12 @@ def _recur(net: Net, x: Value, depths: Sequence[int], cell: Cell) -> Value:
     return emit.reshape(y, rows, y.shape[2], *x.shape[2:])
 
 
-def _dense(section: Section, net: Net) -> MakeUnit:
+def _dense(section: Section, net: CfgBuilder) -> MakeUnit:
     batch_norm = section.flag("batch_normalize")
     return lambda inputs, outputs: Dense(net, inputs, outputs, batch_norm=batch_norm)
 
 
-def _convolutional(section: Section, net: Net) -> MakeUnit:
+def _convolutional(section: Section, net: CfgBuilder) -> MakeUnit:
     options = ConvOptions.read(section, size=3)
     if net.pjreddie:
         options = replace(options, windows=(Window(3, 1, 1, 1),) * 2)
@@ -58,17 +58,17 @@ def _convolutional(section: Section, net: Net) -> MakeUnit:
     def make(inputs: int, outputs: int) -> Unit:
         if inputs % options.groups or outputs % options.groups:
             raise section.error(f"needs groups that divide {inputs} and {outputs}", key="groups")
-        return Filters(net, inputs, outputs, options)
+        return ConvUnit(net, inputs, outputs, options)
 
     return make
 
 
-def _as_map(net: Net, y: Value) -> Value:
+def _as_map(net: CfgBuilder, y: Value) -> Value:
     return y if net.pjreddie else emit.reshape(y, *y.shape, 1, 1)
 
 
 def _elman(
-    section: Section, net: Net, x: Value, make: MakeUnit, hidden: int, outputs: int
+    section: Section, net: CfgBuilder, x: Value, make: MakeUnit, hidden: int, outputs: int
 ) -> Value:
     act = activation(section, "logistic")
     self_act = {1: ACTIVATIONS["logistic"], 2: ACTIVATIONS["loggy"]}.get(
@@ -90,7 +90,7 @@ def _elman(
 
 
 @reads("rnn")
-def rnn(section: Section, net: Net) -> Value:
+def rnn(section: Section, net: CfgBuilder) -> Value:
     outputs = section.int("output", 1, least=1)
     hidden = outputs if net.pjreddie else section.int("hidden", 1, least=1)
     x = emit.flatten(net.previous)
@@ -98,14 +98,14 @@ def rnn(section: Section, net: Net) -> Value:
 
 
 @reads("crnn")
-def crnn(section: Section, net: Net) -> Value:
+def crnn(section: Section, net: CfgBuilder) -> Value:
     suffix = "_filters" if net.pjreddie else ""
     hidden, outputs = (section.int(key + suffix, 1, least=1) for key in ("hidden", "output"))
     return _elman(section, net, net.image(), _convolutional(section, net), hidden, outputs)
 
 
 @reads("gru")
-def gru(section: Section, net: Net) -> Value:
+def gru(section: Section, net: CfgBuilder) -> Value:
     x, outputs, make = (
         emit.flatten(net.previous),
         section.int("output", 1, least=1),
@@ -138,7 +138,7 @@ def _lstm_step(
 
 
 @reads("lstm")
-def lstm(section: Section, net: Net) -> Value:
+def lstm(section: Section, net: CfgBuilder) -> Value:
     x, outputs, make = (
         emit.flatten(net.previous),
         section.int("output", 1, least=1),
@@ -157,7 +157,7 @@ def lstm(section: Section, net: Net) -> Value:
 
 
 @reads("conv_lstm")
-def conv_lstm(section: Section, net: Net) -> Value:
+def conv_lstm(section: Section, net: CfgBuilder) -> Value:
     x, outputs, plain = net.image(), section.int("output", 1, least=1), _convolutional(section, net)
     act, squash = activation(section, "linear"), activation(section, "tanh", "lstm_activation")
     bottleneck = section.flag("bottleneck")
@@ -191,7 +191,7 @@ def conv_lstm(section: Section, net: Net) -> Value:
 
 
 @reads("history")
-def history(section: Section, net: Net) -> Value:
+def history(section: Section, net: CfgBuilder) -> Value:
     x = net.image()
     kept = (section.int("history_size", 4, least=1) - 1) * channels(x)
 

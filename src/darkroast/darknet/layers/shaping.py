@@ -1,6 +1,6 @@
 """The layers that move pixels without changing them."""
 
-from darkroast.darknet.layers.context import Net, reads
+from darkroast.darknet.layers.context import CfgBuilder, reads
 from darkroast.darknet.text import Section
 from darkroast.graph import emit, spatial
 from darkroast.graph.builder import Value
@@ -9,12 +9,12 @@ from darkroast.graph.windows import Window
 
 
 @reads("empty", "silence")
-def empty(section: Section, net: Net) -> Value:
+def empty(section: Section, net: CfgBuilder) -> Value:
     return net.previous
 
 
 @reads("upsample")
-def upsample(section: Section, net: Net) -> Value:
+def upsample(section: Section, net: CfgBuilder) -> Value:
     x, stride, scale = net.image(), section.int("stride", 2), section.float("scale", 1)
     if stride > 0:
         return spatial.upsample_nearest(x, stride) * scale
@@ -26,7 +26,7 @@ def upsample(section: Section, net: Net) -> Value:
 
 
 @reads("reorg")
-def reorg(section: Section, net: Net) -> Value:
+def reorg(section: Section, net: CfgBuilder) -> Value:
     x, stride, reverse = net.image(), section.int("stride", 1, least=1), section.flag("reverse")
     batch, depth, height, width = x.shape
     if not net.pjreddie:
@@ -41,13 +41,13 @@ def reorg(section: Section, net: Net) -> Value:
 
 
 @reads("reorg3d")
-def reorg3d(section: Section, net: Net) -> Value:
+def reorg3d(section: Section, net: CfgBuilder) -> Value:
     stride, reverse = section.int("stride", 1, least=1), section.flag("reverse")
     return spatial.reorganise(net.image(), stride, reverse=reverse, by_output=True)
 
 
 @reads("crop")
-def crop(section: Section, net: Net) -> Value:
+def crop(section: Section, net: CfgBuilder) -> Value:
     x = net.image()
     sizes = section.int("crop_height", 1, least=1), section.int("crop_width", 1, least=1)
     flip = section.flag("flip")

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from darkroast.darknet.layers.context import Net
+from darkroast.darknet.layers.context import CfgBuilder
 from darkroast.darknet.text import Section
 from darkroast.graph import emit, fillers, spatial
 from darkroast.graph.builder import Value
@@ -20,11 +20,11 @@ _PJREDDIE_EPSILON = 1e-6
 _MOMENTUM = 0.01  # the GPU's; AlexeyAB's CPU code has 0.1
 
 
-def add_bias(net: Net, *shape: int) -> Value:
-    return net.param(Param(shape, fillers.constant(0), "bias", decay=0))
+def add_bias(net: CfgBuilder, *shape: int) -> Value:
+    return net.param(Param(shape, fillers.constant(0), "bias", decay_mult=0))
 
 
-def add_weights(net: Net, shape: tuple[int, ...], fan_in: int) -> Value:
+def add_weights(net: CfgBuilder, shape: tuple[int, ...], fan_in: int) -> Value:
     spread = math.sqrt(2 / max(fan_in, 1))
     is_normal = net.pjreddie and len(shape) == 4
     return net.param(
@@ -32,16 +32,16 @@ def add_weights(net: Net, shape: tuple[int, ...], fan_in: int) -> Value:
     )
 
 
-def add_batch_norm(net: Net, channels: int) -> list[Value]:
+def add_batch_norm(net: CfgBuilder, channels: int) -> list[Value]:
     # Darknet starts the variance at 0, with which an untrained network overflows.
     starts = {"scale": 1, "mean": 0, "variance": 1}
     return [
-        net.param(Param((channels,), fillers.constant(start), role, decay=0))
+        net.param(Param((channels,), fillers.constant(start), role, decay_mult=0))
         for role, start in starts.items()
     ]
 
 
-def normalise(net: Net, x: Value, bias: Value, norm: Sequence[Value]) -> Value:
+def normalise(net: CfgBuilder, x: Value, bias: Value, norm: Sequence[Value]) -> Value:
     scale, mean, variance = norm
     if net.training:
         return emit.training_batch_norm(
@@ -53,7 +53,7 @@ def normalise(net: Net, x: Value, bias: Value, norm: Sequence[Value]) -> Value:
     return emit.batch_norm(x, scale, bias, mean, deviation * deviation, 0.0)
 
 
-def finish(net: Net, product: Value, bias: Value, norm: Sequence[Value]) -> Value:
+def finish(net: CfgBuilder, product: Value, bias: Value, norm: Sequence[Value]) -> Value:
     """Normalise a product if its layer does, and mark both stages for dumps."""
     net.current_layer.taps["conv"] = product.name
     if not norm:
@@ -64,7 +64,7 @@ def finish(net: Net, product: Value, bias: Value, norm: Sequence[Value]) -> Valu
 
 
 class Dense:
-    def __init__(self, net: Net, inputs: int, outputs: int, *, batch_norm: bool) -> None:
+    def __init__(self, net: CfgBuilder, inputs: int, outputs: int, *, batch_norm: bool) -> None:
         self.net = net
         self.bias = add_bias(net, outputs)
         self.weights = add_weights(net, (outputs, inputs), inputs)
@@ -116,9 +116,14 @@ def strides(section: Section) -> tuple[int, int]:
     return section.int("stride_y", stride, least=1), section.int("stride_x", stride, least=1)
 
 
-class Filters:
+class ConvUnit:
     def __init__(
-        self, net: Net, inputs: int, outputs: int, options: ConvOptions, shared: Sequence[str] = ()
+        self,
+        net: CfgBuilder,
+        inputs: int,
+        outputs: int,
+        options: ConvOptions,
+        shared: Sequence[str] = (),
     ) -> None:
         self.net, self.options = net, options
         size = options.windows[0].size

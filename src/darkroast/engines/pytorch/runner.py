@@ -8,7 +8,7 @@ from torch import Tensor
 
 from darkroast.engines import EngineOptions
 from darkroast.engines.pytorch.devices import exact_float32, find_device
-from darkroast.engines.pytorch.program import Program
+from darkroast.engines.pytorch.interpreter import Interpreter
 from darkroast.graph.core import Array, Graph
 from darkroast.graph.weights import Weights
 from darkroast.passes.activations import fuse_mish, rectify_in_place
@@ -74,7 +74,7 @@ class TorchRunner:
         if options.threads:
             torch.set_num_threads(options.threads)
         self._device = find_device(options.device)
-        self._program = Program(
+        self._program = Interpreter(
             graph if options.optimize == "none" else optimise(graph), self._device
         )
         self._params = Tensors.of(weights, self._device).take(graph.params)

@@ -13,7 +13,7 @@ TOLERANCE = 1e-3
 
 
 class MismatchError(Error):
-    """A conversion failed its proof."""
+    """A conversion failed its verification."""
 
 
 def sample_inputs(session: Session, graph: Graph, names: list[str]) -> dict[str, Array]:
@@ -36,7 +36,7 @@ def largest_error(
     for name, array in expected.items():
         if not np.isfinite(array).all():
             raise Error(
-                f"the source's output {name} is not finite, so nothing can be proved",
+                f"the source's output {name} is not finite, so nothing can be verified",
                 hint="check its weights",
             )
         if got[name].shape != array.shape:

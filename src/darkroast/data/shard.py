@@ -9,7 +9,7 @@ from darkroast.graph.core import Array
 
 
 @dataclass(frozen=True)
-class Share:
+class Shard:
     """Which of the processes reads, and the seed of every random choice."""
 
     seed: int = 0

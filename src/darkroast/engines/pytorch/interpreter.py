@@ -26,7 +26,7 @@ class _Step:
     frees: tuple[str, ...]
 
 
-class Program:
+class Interpreter:
     """A graph, ready to run on one device. Parameters are fed like inputs."""
 
     def __init__(
