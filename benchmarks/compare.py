@@ -24,7 +24,7 @@ from PIL import Image
 
 import darkroast
 from darkroast.network.network import session_of
-from darkroast.tasks.timing import median_seconds
+from darkroast.network.timing import median_seconds
 
 NETS = {
     "yolo-fastest-1.1": ("yolo-fastest-1.1.cfg", 320),

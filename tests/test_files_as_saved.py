@@ -24,7 +24,7 @@ from support import (
 )
 
 import darkroast
-from darkroast.tasks.check import check_project
+from darkroast.projects.check import check_project
 
 SAVINGS = {
     "bom": lambda text: text.encode("utf-8-sig"),

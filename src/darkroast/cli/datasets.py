@@ -31,8 +31,8 @@ def new(
     from darkroast import files
     from darkroast.darknet.data_file import read_data_file
     from darkroast.network.loading import read_definition
-    from darkroast.tasks.check import read_dataset
-    from darkroast.tasks.derive import derive
+    from darkroast.projects.check import read_dataset
+    from darkroast.projects.derive import derive
 
     pictures, target = 0, target or out
     if data:
@@ -87,7 +87,7 @@ def check(
     Example: `darkroast check net.cfg --data obj.data --out report`
     """
     from darkroast.images.drawing import save_picture
-    from darkroast.tasks.check import check_project
+    from darkroast.projects.check import check_project
 
     cfg, data = _sort_files(paths or [], data)
     dataset = check_project(data, cfg, weights)
@@ -150,8 +150,8 @@ def anchors(
     Example: `darkroast anchors net.cfg --data obj.data`
     """
     from darkroast.darknet.data_file import read_data_file
-    from darkroast.tasks.anchors import anchor_layout, find_anchors
-    from darkroast.tasks.check import read_dataset
+    from darkroast.projects.anchors import anchor_layout, find_anchors
+    from darkroast.projects.check import read_dataset
 
     cfg, data = _sort_files(paths or [], data)
     default_count, (default_width, default_height) = anchor_layout(cfg) if cfg else (9, (416, 416))

@@ -89,7 +89,7 @@ def time(
     Example: `darkroast time yolov4-tiny.cfg --threads 1`
     """
     from darkroast.network.network import session_of
-    from darkroast.tasks.timing import time_layers
+    from darkroast.network.timing import time_layers
 
     net = loading.load(definition, weights)
     timing = time_layers(session_of(net), repeats, backward=backward)

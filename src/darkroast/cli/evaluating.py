@@ -10,8 +10,8 @@ from darkroast.cli.options import DataOption, DefinitionArgument, JsonFlag, Load
 from darkroast.errors import Error
 
 if TYPE_CHECKING:
+    from darkroast.data.dataset import Dataset
     from darkroast.network.session import Session
-    from darkroast.tasks.check import Dataset
 
 
 def evaluate(
@@ -35,9 +35,9 @@ def evaluate(
 
     Example: `darkroast eval net.cfg backup/net_final.weights --data obj.data --protocol coco`
     """
+    from darkroast.evaluation.scores import score_classifier
     from darkroast.network.network import session_of
-    from darkroast.tasks.check import read_validation
-    from darkroast.tasks.evaluate import score_classifier
+    from darkroast.projects.check import read_validation
 
     if data is None:
         document = _run_test_nets(loading, definition, weights, iterations, json)
@@ -64,7 +64,7 @@ def _score_detector(
     session: "Session", dataset: "Dataset", protocol: str, iou: float, out: str | None, json: bool
 ) -> dict[str, Any]:
     from darkroast import files
-    from darkroast.tasks.evaluate import score_detector
+    from darkroast.evaluation.scores import score_detector
 
     samples = dataset.splits["valid"]
     if out:
@@ -75,7 +75,7 @@ def _score_detector(
         for name, ranking, ap in zip(dataset.names, score.rankings, score.ap)
     ]
     if out:
-        from darkroast.tasks.charts import draw_precision_recall
+        from darkroast.evaluation.charts import draw_precision_recall
 
         files.write_csv(os.path.join(out, "classes.csv"), [("name", "truths", "ap"), *rows])
         draw_precision_recall(
@@ -101,9 +101,9 @@ def _run_test_nets(
 ) -> dict[str, Any]:
     import numpy as np
 
+    from darkroast.evaluation.scores import mean_of_passes, test_passes
+    from darkroast.evaluation.solver_nets import open_test_nets
     from darkroast.network.network import session_of
-    from darkroast.tasks.evaluate import mean_of_passes, test_passes
-    from darkroast.tasks.test_nets import open_test_nets
 
     options = {"engine": loading.engine, "device": loading.device, "threads": loading.threads}
     nets = open_test_nets(definition, weights, allow_python=loading.allow_python, **options)

@@ -110,7 +110,7 @@ def detect(
     from darkroast import files
     from darkroast.images.drawing import save_picture
     from darkroast.network.pictures import detect_all
-    from darkroast.tasks.video import detect_in_video
+    from darkroast.network.video import detect_in_video
 
     inputs, entries = _Sources(sources), []
     session = inputs.load(loading, definition, weights)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from darkroast import files
 from darkroast.darknet.text import Section, parse_sections
-from darkroast.data.datasets import coco_names, is_picture_list
 from darkroast.data.names import read_names
+from darkroast.data.samples import coco_names, is_picture_list
 from darkroast.errors import Error
 
 

@@ -7,8 +7,8 @@ import numpy as np
 from PIL import Image
 
 from darkroast.data import distortions
-from darkroast.data.datasets import Sample
 from darkroast.data.options import Augmentation
+from darkroast.data.samples import Sample
 from darkroast.graph.core import Array
 from darkroast.images.fitting import Size
 from darkroast.images.reading import read_picture, to_image

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from darkroast import files, limits
 from darkroast.data import findings as found
-from darkroast.data.datasets import Sample
 from darkroast.data.findings import Findings
+from darkroast.data.samples import Sample
 from darkroast.errors import Error
 from darkroast.images.reading import is_rotated, opening
 

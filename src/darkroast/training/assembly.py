@@ -16,6 +16,7 @@ from darkroast.caffe.solver_file import SolverFile
 from darkroast.caffe.text import is_solver
 from darkroast.darknet.data_file import DataFile, read_data_file
 from darkroast.darknet.definition import DarknetDefinition, looks_like_cfg
+from darkroast.data.dataset import Dataset
 from darkroast.data.shard import Shard
 from darkroast.engines import EngineOptions
 from darkroast.engines.choice import checked
@@ -25,13 +26,13 @@ from darkroast.errors import Error, warn
 from darkroast.graph.weights import Weights
 from darkroast.network.loading import read_definition
 from darkroast.network.session import Definition, Session
+from darkroast.projects.check import read_dataset, splits_of
 from darkroast.solver import events
 from darkroast.solver.loop import Loop
 from darkroast.solver.optimiser import Optimiser
 from darkroast.solver.ranks import Ranks
 from darkroast.solver.rules import RULES
 from darkroast.solver.settings import Settings
-from darkroast.tasks.check import Dataset, read_dataset, splits_of
 from darkroast.training.averaging import Average
 from darkroast.training.caffe_job import CaffeJob
 from darkroast.training.darknet_job import DarknetJob

@@ -10,11 +10,11 @@ from darkroast.data.batches import GivenBatches
 from darkroast.data.prefetch import Stream
 from darkroast.engines.pytorch.runner import to_array
 from darkroast.errors import Error, some
+from darkroast.evaluation.scores import mean_of_passes, test_passes
 from darkroast.graph.core import Array, Graph
 from darkroast.network.session import Session
 from darkroast.solver import events
 from darkroast.solver.settings import Settings
-from darkroast.tasks.evaluate import mean_of_passes, test_passes
 from darkroast.training.job import Batch, Job, Objective
 
 

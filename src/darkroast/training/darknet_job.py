@@ -9,17 +9,17 @@ from torch import Tensor
 
 from darkroast.darknet.definition import INPUT, DarknetDefinition
 from darkroast.data.batches import GivenBatches, PictureBatches
+from darkroast.data.dataset import Dataset
 from darkroast.data.prefetch import Stream
 from darkroast.engines.pytorch.runner import to_tensor
 from darkroast.errors import Error
+from darkroast.evaluation.scores import score_classifier, score_detector
 from darkroast.graph.core import Graph
 from darkroast.graph.heads import BoxHead, Head
 from darkroast.losses.heads import head_gradient, values_needed
 from darkroast.network.session import Session
 from darkroast.solver import events
 from darkroast.solver.settings import Settings
-from darkroast.tasks.check import Dataset
-from darkroast.tasks.evaluate import score_classifier, score_detector
 from darkroast.training.job import Batch, Job, Objective
 
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from darkroast import files
 from darkroast.errors import require
+from darkroast.evaluation.charts import draw_training
 from darkroast.solver import events
-from darkroast.tasks.charts import draw_training
 
 _LEAST_SECONDS_BETWEEN_WRITES, _WRITING_SHARE = 15, 0.02
 

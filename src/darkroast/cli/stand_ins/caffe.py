@@ -97,7 +97,7 @@ def _open(arguments: Namespace, weights: str | None, phase: str) -> Session:
 
 
 def _test(arguments: Namespace) -> None:
-    from darkroast.tasks.evaluate import mean_of_passes, test_passes
+    from darkroast.evaluation.scores import mean_of_passes, test_passes
 
     session, passes = _open(arguments, _needed(arguments, "weights"), "test"), []
     log("caffe.cpp:290", f"Running for {arguments.iterations} iterations.")
@@ -112,7 +112,7 @@ def _test(arguments: Namespace) -> None:
 
 
 def _time(arguments: Namespace) -> None:
-    from darkroast.tasks.timing import time_layers
+    from darkroast.network.timing import time_layers
 
     session = _open(arguments, None, arguments.phase)
     log("caffe.cpp:374", "*** Benchmark begins ***")
@@ -158,7 +158,7 @@ def _device_query(arguments: Namespace) -> None:
 
 
 def _convert_imageset(arguments: Namespace) -> None:
-    from darkroast.tasks.imagesets import ImagesetOptions, convert_imageset
+    from darkroast.caffe.imagesets import ImagesetOptions, convert_imageset
 
     encoding = arguments.encode_type or ("" if arguments.encoded else None)
     size = max(arguments.resize_width, 0), max(arguments.resize_height, 0)
@@ -175,7 +175,7 @@ def _convert_imageset(arguments: Namespace) -> None:
 
 
 def _compute_image_mean(arguments: Namespace) -> None:
-    from darkroast.tasks.imagesets import compute_image_mean
+    from darkroast.caffe.imagesets import compute_image_mean
 
     mean = compute_image_mean(arguments.db, arguments.out)
     log("compute_image_mean.cpp:114", f"Number of channels: {len(mean)}")

@@ -143,7 +143,7 @@ def _label_target(picture: str) -> str:
 
 
 def demo(arguments: Namespace) -> None:
-    from darkroast.tasks.video import detect_in_video
+    from darkroast.network.video import detect_in_video
 
     (_, session), start = open_project(arguments), time.perf_counter()
     previous = start

@@ -10,8 +10,8 @@ from darkroast.errors import one_of
 
 
 def mean_average_precision(arguments: Namespace) -> None:
-    from darkroast.tasks.check import read_validation
-    from darkroast.tasks.evaluate import score_detector
+    from darkroast.evaluation.scores import score_detector
+    from darkroast.projects.check import read_validation
 
     _, session = open_project(arguments)
     dataset, threshold = read_validation(arguments.data, session), arguments.thresh
@@ -69,10 +69,10 @@ def print_map(value: float, overlap: float = 0.5) -> None:
 
 
 def valid(arguments: Namespace) -> None:
-    from darkroast.data.datasets import unlabelled
+    from darkroast.data.samples import unlabelled
+    from darkroast.evaluation.scores import judge
+    from darkroast.evaluation.submissions import write_coco, write_voc
     from darkroast.network.pictures import class_count
-    from darkroast.tasks.evaluate import judge
-    from darkroast.tasks.submissions import write_coco, write_voc
 
     data, session = open_project(arguments)
     protocol, samples, classes = (
@@ -95,8 +95,8 @@ def valid(arguments: Namespace) -> None:
 
 
 def classifier_valid(arguments: Namespace) -> None:
-    from darkroast.tasks.check import read_validation
-    from darkroast.tasks.evaluate import label_ranks
+    from darkroast.evaluation.scores import label_ranks
+    from darkroast.projects.check import read_validation
 
     data, session = open_project(arguments)
     top, firsts, near = data.top or 1, 0, 0

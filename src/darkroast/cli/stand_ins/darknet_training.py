@@ -90,8 +90,8 @@ def train(arguments: Namespace) -> None:
 
 
 def calc_anchors(arguments: Namespace) -> None:
-    from darkroast.tasks.anchors import find_anchors
-    from darkroast.tasks.check import read_dataset
+    from darkroast.projects.anchors import find_anchors
+    from darkroast.projects.check import read_dataset
 
     if min(arguments.width, arguments.height) < 1:
         raise Error("calc_anchors needs the network's size", hint="pass -width and -height")

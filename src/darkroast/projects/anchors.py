@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from darkroast.darknet.definition import INPUT
-from darkroast.data.datasets import Sample
+from darkroast.data.samples import Sample
 from darkroast.detection.boxes import best_anchor, centred, iou
 from darkroast.errors import Error
 from darkroast.graph.core import Array

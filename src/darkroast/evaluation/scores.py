@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from darkroast.data.datasets import Sample
 from darkroast.data.prefetch import map_ahead
+from darkroast.data.samples import Sample
 from darkroast.detection.boxes import to_corners
 from darkroast.detection.scoring import Judged, Ranking, rank
 from darkroast.errors import one_of, require

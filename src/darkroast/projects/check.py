@@ -1,69 +1,24 @@
 """Reading a project's data and checking it against its network. Nothing is ever changed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-
-import numpy as np
-from PIL import Image
 
 from darkroast import files
 from darkroast.darknet.data_file import DataFile, read_data_file
 from darkroast.darknet.definition import DarknetDefinition
 from darkroast.data import findings as found
-from darkroast.data.datasets import Sample, read_classification_set, read_detection_set
+from darkroast.data.dataset import Dataset
 from darkroast.data.findings import Findings
 from darkroast.data.inspection import usable
-from darkroast.detection.boxes import to_corners
+from darkroast.data.samples import read_classification_set, read_detection_set
 from darkroast.engines import EngineOptions
 from darkroast.engines.cores import usable_cores
 from darkroast.errors import Error
-from darkroast.graph.core import Array
 from darkroast.graph.weights import Weights
-from darkroast.images.drawing import contact_sheet, draw_boxes
-from darkroast.images.reading import read_picture, to_image
 from darkroast.network import pictures
 from darkroast.network.loading import read_definition
 from darkroast.network.session import Session
 
 _ANY_CLASS = 2**20
-_SHEET_COLUMNS, _SHEET_SIDE = 4, 320
-
-
-@dataclass(frozen=True)
-class Dataset:
-    splits: dict[str, list[Sample]]  # "train", "valid"
-    names: Sequence[str]
-    is_detection: bool
-    findings: Findings
-
-    def balance(self, split: str) -> Array:
-        """The count of each class's boxes, or of its pictures."""
-        samples = self.splits[split]
-        labels = [s.boxes[:, 4] if self.is_detection else [s.label] for s in samples]
-        return np.bincount(np.concatenate([[], *labels]).astype(int), minlength=len(self.names))
-
-    def sheet(self) -> Image.Image | None:
-        """Some pictures, from all over the first list, with their labels drawn."""
-        samples, tiles = next(iter(self.splits.values())), []
-        for sample in samples[:: max(len(samples) // _SHEET_COLUMNS**2, 1)][: _SHEET_COLUMNS**2]:
-            image = to_image(read_picture(sample.picture))
-            zoom = _SHEET_SIDE / max(image.size)
-            image = image.resize(
-                (max(round(image.width * zoom), 1), max(round(image.height * zoom), 1))
-            )
-            boxes = (
-                sample.boxes if self.is_detection else np.array([[0.5, 0.5, 1, 1, sample.label]])
-            )
-            classes = boxes[:, 4].astype(int).tolist()
-            tiles.append(
-                draw_boxes(
-                    image,
-                    to_corners(boxes[:, :4]) * (image.size * 2),
-                    classes,
-                    [self.names[c] for c in classes],
-                )
-            )
-        return contact_sheet(tiles, _SHEET_COLUMNS, _SHEET_SIDE) if tiles else None
 
 
 def read_dataset(

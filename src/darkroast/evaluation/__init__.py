@@ -1,0 +1,1 @@
+"""Scoring a network on labelled data, and charting the scores."""
