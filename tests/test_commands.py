@@ -1,8 +1,6 @@
 """The other commands, and the rest of `Network`."""
 
 import copy
-import functools
-import inspect
 import shutil
 from fractions import Fraction
 from pathlib import Path
@@ -10,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import typer
 from PIL import Image
 from support import (
     ENGINES,
@@ -27,10 +24,7 @@ from support import (
 )
 
 import darkroast
-from darkroast.cli import shortcut
 from darkroast.cli.app import app
-from darkroast.cli.declaring import for_typer
-from darkroast.cli.options import with_loading_flags
 from darkroast.images import video
 
 
@@ -248,27 +242,6 @@ def test_a_train_test_definition_runs_without_its_database():
     )
     with pytest.raises(darkroast.Error, match="gone: no such file"):
         net.forward()
-
-
-@pytest.mark.parametrize("name", shortcut.COMMANDS)
-def test_the_shortcut_reads_each_flag_as_typer_does(name):
-    command, seen = with_loading_flags(shortcut.COMMANDS[name]), []
-    app = typer.Typer()
-    app.command()(for_typer(functools.wraps(command)(lambda **values: seen.append(values))))
-    taken = 0
-    for parameter in inspect.signature(command).parameters:
-        for value in [], ["7"], ["0.5"], ["-1"], ["--json"]:
-            line = ["a.cfg", f"--{parameter.replace('_', '-')}", *value, "a.weights", "x", "y"]
-            try:
-                values = shortcut.read(command, line)
-            except (KeyError, StopIteration, ValueError):
-                continue
-            app(line, standalone_mode=False)
-            assert {k: v or None for k, v in seen.pop().items()} == {
-                k: v or None for k, v in values.items()
-            }
-            taken += 1
-    assert taken > 50
 
 
 @pytest.mark.parametrize(

@@ -22,21 +22,14 @@ def main() -> None:
 
             run_stand_in(arguments[0], arguments[1:])
         else:
-            _run_command(_with_resume_value(arguments))
+            from darkroast.cli.app import app
+
+            app(_with_resume_value(arguments), prog_name="darkroast")
     except (Error, MemoryError) as error:
         if "--traceback" in arguments or os.environ.get("DARKROAST_TRACEBACK"):
             raise
         output.say(f"error: {error if isinstance(error, Error) else f'out of memory: {error}'}")
         sys.exit(REFUSED)
-
-
-def _run_command(arguments: list[str]) -> None:
-    from darkroast.cli.shortcut import try_running
-
-    try_running(arguments)
-    from darkroast.cli.app import app
-
-    app(arguments, prog_name="darkroast")
 
 
 def _with_resume_value(arguments: list[str]) -> list[str]:

@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from darkroast.cli import datasets, describing, evaluating, output, porting, running, training
-from darkroast.cli.declaring import for_typer
 from darkroast.cli.options import with_loading_flags
 from darkroast.version import __version__
 
@@ -39,7 +38,7 @@ def _stand_in() -> None:
 
 
 def _add(panel: str, command: Callable[..., None], name: str | None = None) -> None:
-    app.command(name, rich_help_panel=panel)(for_typer(command))
+    app.command(name, rich_help_panel=panel)(command)
 
 
 _add("Run", training.demo)

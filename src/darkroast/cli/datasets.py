@@ -3,8 +3,9 @@
 import os
 from typing import Annotated
 
+from typer import Argument, Option
+
 from darkroast.cli import output
-from darkroast.cli.declaring import Argument, Option
 from darkroast.cli.options import DataOption, JsonFlag
 from darkroast.errors import Error
 

@@ -3,8 +3,9 @@
 from dataclasses import asdict
 from typing import Annotated
 
+from typer import Option
+
 from darkroast.cli import output
-from darkroast.cli.declaring import Option
 from darkroast.cli.options import DefinitionArgument, JsonFlag, Loading, OptionalWeights
 
 

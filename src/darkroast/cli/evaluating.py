@@ -4,8 +4,9 @@ import math
 import os
 from typing import TYPE_CHECKING, Annotated, Any
 
+from typer import Option
+
 from darkroast.cli import output
-from darkroast.cli.declaring import Option
 from darkroast.cli.options import DataOption, DefinitionArgument, JsonFlag, Loading, WeightsArgument
 from darkroast.errors import Error
 

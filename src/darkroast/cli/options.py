@@ -8,8 +8,9 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
+from typer import Argument, Option
+
 from darkroast.cli import output
-from darkroast.cli.declaring import Argument, Option, with_parameters
 from darkroast.errors import Error
 
 if TYPE_CHECKING:
@@ -151,4 +152,6 @@ def with_loading_flags(command: Callable[..., None]) -> Callable[..., None]:
     def wrapper(**arguments: Any) -> None:
         command(loading=Loading(**{name: arguments.pop(name) for name in flags}), **arguments)
 
-    return with_parameters(wrapper, parameters)
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper

@@ -5,8 +5,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+from typer import Argument, Option
+
 from darkroast.cli import output
-from darkroast.cli.declaring import Argument, Option
 from darkroast.cli.options import (
     DefinitionArgument,
     JsonFlag,

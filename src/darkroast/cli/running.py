@@ -6,8 +6,9 @@ from itertools import tee
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+from typer import Argument, Option
+
 from darkroast.cli import REFUSED, output
-from darkroast.cli.declaring import Argument, Option
 from darkroast.cli.options import DefinitionArgument, JsonFlag, Loading, WeightsArgument
 from darkroast.errors import Error
 

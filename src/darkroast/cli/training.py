@@ -5,8 +5,9 @@ import sys
 from contextlib import closing
 from typing import TYPE_CHECKING, Annotated
 
+from typer import Argument, Option
+
 from darkroast.cli import LATEST, output
-from darkroast.cli.declaring import Argument, Option
 from darkroast.cli.options import (
     AllowPythonFlag,
     DataOption,
