@@ -19,6 +19,11 @@ from darkroast.graph.dims import Shape
 from darkroast.graph.weights import Weights
 from darkroast.images.fitting import Preparation
 
+_SELECTING = ("DetectionOutput", "Proposal", "Python", "ArgMax", "ROIPooling", "PSROIPooling")
+_ROLES = {"Softmax": "softmax", "SoftmaxWithLoss": "softmax_loss"} | dict.fromkeys(
+    _SELECTING, "selection"
+)
+
 
 @dataclass(frozen=True)
 class NetState:
@@ -72,8 +77,8 @@ class NetText:
 
 class CaffeDefinition:
     format = "caffe"
+    weights_suffixes: tuple[str, ...] = (".caffemodel", ".h5")
     dialect = None
-    time_steps = 1
 
     def __init__(
         self,
@@ -180,6 +185,8 @@ class CaffeDefinition:
         for layer, place in zip(self.layers, self.places):
             wiring.add(layer, place, training=self._is_training(layer, training))
         self._notices, self._preset = wiring.notices, net.preset
+        for built in net.graph.layers:
+            built.role = _ROLES.get(built.type, "")
         return wiring.finish()
 
     def sharing(self, trained: Sequence[Layer]) -> "CaffeDefinition":

@@ -29,7 +29,7 @@ class Source:
     prefetches = True
 
     def __init__(self, layer: Message, place: Place, *, training: bool) -> None:
-        self.layer, self.place = layer, place
+        self.layer, self.place, self.tops = layer, place, layer.top
         self.options = getattr(layer, self.options_field)
         self.transform = Transform(layer.transform_param, place, training=training)
         self.shard = Shard()

@@ -49,6 +49,7 @@ def looks_like_cfg(text: str) -> bool:
 
 class DarknetDefinition:
     format = "darknet"
+    weights_suffixes: tuple[str, ...] = (".weights",)
     sources = ()  # a cfg has no data layers
 
     def __init__(self, text: str, path: str, dialect: str) -> None:
@@ -128,7 +129,8 @@ class DarknetDefinition:
             ) from None
         for index, section in enumerate(self.sections):
             kind, reader = READERS[section.name.lower()]
-            with net.layer(str(index), kind, section.place, f"[{kind}]"):
+            with net.layer(str(index), kind, section.place, f"[{kind}]") as layer:
+                layer.role = "softmax" if kind == "softmax" else ""
                 known = len(net.graph.params)
                 y = reader(section, net)
                 own = list(

@@ -16,6 +16,7 @@ def apply_training_keys(section: Section, net: CfgBuilder, own: list[Param]) -> 
     )
     for param in own:
         param.lr_mult, param.paused_until = rate, pause
+        param.is_averaged = net.current_layer.type == "convolutional" and not param.is_statistic
         if bound and param.role == "weights":
             param.bound = abs(bound)
         if net.settings.flag("adam"):  # Darknet's Adam decays biases and scales too

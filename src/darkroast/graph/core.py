@@ -83,6 +83,7 @@ class Param:
     frozen_until: float = 0  # the update before which it gets no gradient
     paused_until: float = 0  # the update before which it does not change at all
     bound: float | None = None
+    is_averaged: bool = False  # by a solver that keeps a moving average
 
     @property
     def size(self) -> int:
@@ -106,6 +107,7 @@ class Layer:
     name: str
     type: str
     place: Place
+    role: str = ""  # softmax, softmax_loss or selection: for code that knows no format's types
     inputs: list[Port] = field(default_factory=list)
     outputs: list[Port] = field(default_factory=list)
     params: list[str] = field(default_factory=list)

@@ -242,19 +242,10 @@ def _before_selection(graph: Graph) -> Graph:
 
 def _in_full_precision(graph: Graph) -> list[str]:
     """The nodes that count pixels or indices, which outgrow half precision."""
-    kinds = (
-        "PriorBox",
-        "DetectionOutput",
-        "Proposal",
-        "Python",
-        "ArgMax",
-        "ROIPooling",
-        "PSROIPooling",
-    )
     return [
         node.outputs[0]
         for node in graph.nodes
-        if node.layer is None or graph.layers[node.layer].type in kinds
+        if node.layer is None or graph.layers[node.layer].role == "selection"
     ]
 
 
@@ -291,7 +282,7 @@ def _verify(
     for shapes in sizes:
         graph = _with_outputs(source, source.graph_for(shapes), list(shapes), options)
         graph = _before_selection(graph) if stable else graph
-        feeds = sample_inputs(session, graph, [name for name in shapes if name in graph.inputs])
+        feeds = sample_inputs(graph, [name for name in shapes if name in graph.inputs])
         inputs = {**source.states_for(graph), **feeds}
         values = source.run(graph, graph.outputs.values(), inputs, plain=True)
         try:

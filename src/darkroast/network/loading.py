@@ -17,8 +17,9 @@ from darkroast.graph.core import Array
 from darkroast.graph.weights import Weights
 from darkroast.images.reading import Picture
 from darkroast.network import pictures
+from darkroast.network.definition import Definition
 from darkroast.network.network import Network
-from darkroast.network.session import Definition, Session
+from darkroast.network.session import Session
 
 InputShape: TypeAlias = Sequence[int] | Mapping[str, Sequence[int]]
 

@@ -20,13 +20,7 @@ from darkroast.network.session import Session
 if TYPE_CHECKING:
     import torch
 
-_FORMAT_OF_SUFFIX = {
-    ".weights": "darknet",
-    ".caffemodel": "caffe",
-    ".h5": "caffe",
-    ".cfg": "",
-    ".prototxt": "",
-}
+_SUFFIXES_WITH_A_MEANING = (".weights", ".caffemodel", ".h5", ".cfg", ".prototxt")
 
 
 class Network:
@@ -171,20 +165,16 @@ class Network:
     def save(self, path: files.PathLike) -> None:
         """Write the weights in the network's own format, or the whole network as `.onnx`."""
         session, suffix = self._session, Path(path).suffix.lower()
+        own = session.definition.weights_suffixes
         if suffix == ".onnx":
             from darkroast.network.export import export_onnx
 
             export_onnx(session, path)
-        elif _FORMAT_OF_SUFFIX.get(suffix, session.definition.format) == session.definition.format:
+        elif suffix in own or suffix not in _SUFFIXES_WITH_A_MEANING:
             session.definition.write_weights(path, session.graph, session.weights)
         else:
-            own = (
-                ".weights"
-                if session.definition.format == "darknet"
-                else ".caffemodel, .caffemodel.h5"
-            )
             raise Error(
-                f"this network saves as {own} or .onnx",
+                f"this network saves as {', '.join(own)} or .onnx",
                 where=path,
                 hint="darkroast convert changes the format",
             )

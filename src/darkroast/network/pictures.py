@@ -202,16 +202,13 @@ def _with_scores(session: Session, graph: Graph) -> Graph:
     """A graph whose one output is each class's score."""
     outputs = set(session.outputs_for(graph, [graph.inputs[picture_input(session)[0]]]).values())
     ends = [
-        (layer.type.lower(), p.value)
-        for layer in graph.layers
-        for p in layer.outputs
-        if p.value in outputs
+        (layer.role, p.value) for layer in graph.layers for p in layer.outputs if p.value in outputs
     ]
-    logits = {layer.inputs[0].value for layer in graph.layers if layer.type == "SoftmaxWithLoss"}
+    logits = {layer.inputs[0].value for layer in graph.layers if layer.role == "softmax_loss"}
     net = Builder(graph)
     y = net.value(
         (
-            [value for kind, value in ends if kind == "softmax" or value in logits]
+            [value for role, value in ends if role == "softmax" or value in logits]
             or [v for _, v in ends]
         )[-1]
     )

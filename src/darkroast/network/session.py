@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -20,13 +20,9 @@ from darkroast.graph.core import Array, Graph
 from darkroast.graph.dims import describe
 from darkroast.graph.weights import Weights
 from darkroast.images.fitting import Preparation
+from darkroast.network.definition import Definition
 from darkroast.passes.structure import select
 
-if TYPE_CHECKING:
-    from darkroast.caffe.definition import CaffeDefinition
-    from darkroast.darknet.definition import DarknetDefinition
-
-Definition: TypeAlias = "DarknetDefinition | CaffeDefinition"
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 Item = TypeVar("Item")
 
@@ -112,7 +108,7 @@ class Session:
 
     @property
     def data_tops(self) -> list[Sequence[str]]:
-        return [source.layer.top for source in self.definition.sources]
+        return [source.tops for source in self.definition.sources]
 
     @cached_property
     def streams(self) -> list[Stream[dict[str, Array]]]:

@@ -7,7 +7,6 @@ import numpy as np
 from darkroast.errors import Error
 from darkroast.graph.core import Array, Graph
 from darkroast.graph.dims import describe
-from darkroast.network.session import Session
 
 TOLERANCE = 1e-3
 
@@ -16,15 +15,11 @@ class MismatchError(Error):
     """A conversion failed its verification."""
 
 
-def sample_inputs(session: Session, graph: Graph, names: list[str]) -> dict[str, Array]:
-    """Noise, by value name. A picture gets the range that its preparation would give it."""
-    random, feeds = np.random.default_rng(0), {}
-    for name in names:
-        x = random.random(graph.shape(graph.inputs[name]), np.float32)
-        if x.ndim == 4 and session.definition.format == "darknet":
-            x *= 255 * session.preparation.scale
-        feeds[graph.inputs[name]] = x
-    return feeds
+def sample_inputs(graph: Graph, names: list[str]) -> dict[str, Array]:
+    """Noise from 0 to 1, by value name."""
+    random = np.random.default_rng(0)
+    values = [graph.inputs[name] for name in names]
+    return {value: random.random(graph.shape(value), np.float32) for value in values}
 
 
 def largest_error(

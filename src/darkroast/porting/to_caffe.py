@@ -31,7 +31,7 @@ def convert_to_caffe(
     """
     labels = {top for tops in session.data_tops for top in tops[1:]}
     graph = session.graph
-    feeds = sample_inputs(session, graph, [name for name in graph.inputs if name not in labels])
+    feeds = sample_inputs(graph, [name for name in graph.inputs if name not in labels])
     if isinstance(session.definition, CaffeDefinition):
         net, outputs = (
             _upgraded(session, session.definition, fold),

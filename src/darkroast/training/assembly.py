@@ -24,8 +24,9 @@ from darkroast.engines.cores import usable_cores
 from darkroast.engines.pytorch.devices import find_device
 from darkroast.errors import Error, warn
 from darkroast.graph.weights import Weights
+from darkroast.network.definition import Definition
 from darkroast.network.loading import read_definition
-from darkroast.network.session import Definition, Session
+from darkroast.network.session import Session
 from darkroast.projects.check import read_dataset, splits_of
 from darkroast.solver import events
 from darkroast.solver.loop import Loop

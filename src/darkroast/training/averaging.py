@@ -14,14 +14,8 @@ _SETTLING = 1000  # iterations that go on from the average, so that batch statis
 
 class Average:
     def __init__(self, settings: Settings, graph: Graph, tensors: Mapping[str, Tensor]) -> None:
-        keys = (
-            key for layer in graph.layers if layer.type == "convolutional" for key in layer.params
-        )
-        self._live = {
-            key: tensors[key]
-            for key in keys
-            if settings.ema_alpha and not graph.params[key].is_statistic
-        }
+        averaged = [key for key, param in graph.params.items() if param.is_averaged]
+        self._live = {key: tensors[key] for key in averaged if settings.ema_alpha}
         self._alpha, self._start, self._end = (
             settings.ema_alpha,
             settings.max_iter // 2,

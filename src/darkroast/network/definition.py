@@ -1,0 +1,47 @@
+"""All that the package knows of a network's text, whatever its format."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from darkroast.data.shard import Shard
+from darkroast.files import PathLike
+from darkroast.graph.core import Array, Graph, LabelRange
+from darkroast.graph.dims import Shape
+from darkroast.graph.weights import Weights
+from darkroast.images.fitting import Preparation
+
+
+class DataLayer(Protocol):
+    shard: Shard
+    tops: Sequence[str]
+    prefetches: bool
+
+    def batch(self, index: int, ranges: Mapping[str, LabelRange]) -> dict[str, Array]: ...
+
+
+class Definition(Protocol):
+    path: str
+    format: str  # to show and to record, never to branch on
+    weights_suffixes: tuple[str, ...]
+    input_shapes: dict[str, tuple[int, ...]]
+
+    @property
+    def dialect(self) -> str | None: ...
+
+    @property
+    def sources(self) -> Sequence[DataLayer]: ...
+
+    def build(
+        self, shapes: Mapping[str, Shape], *, training: bool = ..., deltas: bool = ...
+    ) -> Graph: ...
+
+    def report(self) -> None:
+        """Warn about what a build found odd or left unread."""
+
+    def preparation(self, graph: Graph, *, with_mean: bool = ...) -> Preparation: ...
+
+    def read_weights(
+        self, path: PathLike, graph: Graph, *, allow_fresh: bool, allow_extra: bool, whole: bool
+    ) -> dict[str, Array]: ...
+
+    def write_weights(self, path: PathLike, graph: Graph, weights: Weights) -> None: ...
