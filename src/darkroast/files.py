@@ -6,7 +6,7 @@ import hashlib
 import io
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, TypeAlias
@@ -149,6 +149,36 @@ def refuse_placeholder(start: bytes, path: PathLike) -> None:
             where=path,
             hint="unpack it, and give the weights file inside",
         )
+
+
+class Inputs:
+    """What a command reads, and so must never write over, under whatever name or link."""
+
+    def __init__(self, paths: Iterable[PathLike | None]) -> None:
+        self._by_identity = {key: path for path in paths if path and (key := _identity(path))}
+
+    def __contains__(self, path: PathLike) -> bool:
+        return _identity(path) in self._by_identity
+
+    def protect(self, *outputs: PathLike | None) -> None:
+        """Refuse an output that is one of the inputs."""
+        for path in outputs:
+            if path and (key := _identity(path)) in self._by_identity:
+                raise Error(
+                    f"would overwrite the source {self._by_identity[key]}",
+                    where=path,
+                    hint="choose another name for the output",
+                )
+
+
+def _identity(path: PathLike) -> Hashable:
+    """What all the names of one file share, or None if there is no such file."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    # Some network drives number every file 0.
+    return status.st_dev, status.st_ino or os.path.normcase(os.path.realpath(path))
 
 
 def make_folder(path: PathLike) -> Path:

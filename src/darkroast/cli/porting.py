@@ -1,6 +1,5 @@
 """`dump`, `diff` and `convert`."""
 
-import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -188,6 +187,7 @@ def convert(
     Example: `darkroast convert yolov4-tiny.cfg yolov4-tiny.weights tiny.onnx --heads nms --names
     coco.names`
     """
+    from darkroast import files
     from darkroast.network.export import ExportOptions
     from darkroast.network.network import session_of
     from darkroast.network.verification import MismatchError
@@ -202,13 +202,8 @@ def convert(
     if suffix == ".prototxt" and (fp16 or heads != "raw" or loading.int8):
         raise Error("--fp16, --int8 and --heads are for ONNX", where=out)
     written = [out] if suffix == ".onnx" else [out, str(Path(out).with_suffix(".caffemodel"))]
+    files.Inputs([definition, weights]).protect(*written)
     session = session_of(loading.load(definition, weights))
-    if any(
-        os.path.exists(path) and os.path.samefile(path, source)
-        for path in written
-        for source in (definition, weights)
-    ):
-        raise Error("would overwrite the source", where=out, hint="choose another name")
     try:
         details = (
             _to_onnx(session, out, ExportOptions(heads, dynamic, fp16, threshold, nms))
