@@ -1,8 +1,8 @@
 """Winograd's F(m x m, r x r): 3x3 and 5x5 convolutions in far fewer multiplications.
 
-It is written with row gathers and matrix products on channels-last data, so it needs no native
+It is written with row gathers and GEMMs on NHWC data, so it needs no native
 code, and autograd can differentiate it. A tile of n = m + r - 1 pixels a side becomes n x n
-numbers, each of which meets its own transformed weights in one product over the channels.
+numbers, each of which meets its own transformed weights in one GEMM over the channels.
 """
 
 from functools import cache
@@ -19,7 +19,7 @@ from darkroast.passes.structure import rewrite
 _POINTS: dict[int, tuple[float, ...]] = {
     4: (0, 1, -1),
     5: (0, 1, -1, 2),
-    6: (0, 1, -1, 0.5, -2),
+    6: (0, 0.625, -0.625, 1.5, -1.5),  # half the error of the usual 1 and 2
     8: (0, 1, -1, 0.5, -0.5, 2, -2),
 }
 _TILES = {3: (2, 3, 4), 5: (4,)}  # by r
@@ -32,12 +32,11 @@ _MOST_WEIGHTS = 2**26
 
 
 @cache
-def transforms(points: tuple[float, ...], r: int = 3) -> tuple[Array, Array, Array]:
+def transforms(n: int, r: int) -> tuple[Array, Array, Array]:
     """Toom-Cook's matrices for the input (n x n), the kernel (n x r) and the output (m x n)."""
-    n = len(points) + 1
 
     def evaluation(terms: int) -> Array:
-        return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1:]])
+        return np.vstack([np.vander(_POINTS[n], terms, increasing=True), np.eye(terms)[-1:]])
 
     return np.linalg.inv(evaluation(n)).T, evaluation(r), evaluation(n - r + 1).T
 
@@ -69,7 +68,7 @@ def _tile_size(graph: Graph, node: Node, batched: bool) -> int | None:
 
 
 def use_winograd(graph: Graph, *, batched: bool = False) -> Graph:
-    """`batched` makes the products one node. ONNX Runtime packs only plain matrices ahead
+    """`batched` makes the GEMMs one node. ONNX Runtime packs only plain matrices ahead
     of time.
     """
 
@@ -92,7 +91,7 @@ def _convolve(net: Builder, node: Node, m: int, batched: bool) -> Value:
     batch, outputs, height, width = net.graph.shape(node.outputs[0])
     r = node.attrs["kernel_shape"][0]
     n, rows, columns = m + r - 1, -(-height // m), -(-width // m)
-    tiles, (into, kernel, back) = batch * rows * columns, transforms(_POINTS[n], r)
+    tiles, (into, kernel, back) = batch * rows * columns, transforms(n, r)
 
     (top, left), (_, inputs, *sizes) = node.attrs["pads"][:2], all_fixed(x.shape)
     tall, wide = rows * m + r - 1, columns * m + r - 1
@@ -122,14 +121,14 @@ def _convolve(net: Builder, node: Node, m: int, batched: bool) -> Value:
         y = emit.reshape(emit.matmul(net.constant(back), y), -1, outputs)
     else:
         matrices, mixed = net.graph.constants[kernels.name], []
+        shares = np.linalg.pinv(back).sum(1)  # of the bias, which so rides on the GEMMs
         for i in range(n):
             parts = emit.split(_mix(into, emit.gather(x, picks[i], 0), inputs), [tiles] * n, 0)
-            # The point (1, 1) reaches every output with a factor of 1, so the bias can ride on it.
             products = [
                 emit.linear(
                     part,
                     net.constant(matrices[i * n + j]),
-                    bias if i == j == 1 else None,
+                    bias * float(shares[i] * shares[j]) if bias else None,
                     by_rows=False,
                 )
                 for j, part in enumerate(parts)

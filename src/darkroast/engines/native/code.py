@@ -33,17 +33,17 @@ class Term:
         emit = getattr(self.code.builder, instruction)
         return type(self)(self.code, emit(self._like(a), self._like(b), **options))
 
-    def _compare(self, instruction: str, relation: str, other: Any) -> Truth:
+    def _compare(self, instruction: str, relation: str, other: Any) -> Bool:
         emit = getattr(self.code.builder, instruction)
-        return Truth(self.code, emit(relation, self.value, self._like(other)))
+        return Bool(self.code, emit(relation, self.value, self._like(other)))
 
-    def where(self, condition: Truth, otherwise: Any) -> Self:
+    def where(self, condition: Bool, otherwise: Any) -> Self:
         chosen = self.code.builder.select(condition.value, self.value, self._like(otherwise))
         return type(self)(self.code, chosen)
 
 
-class Truth(Term):
-    def __and__(self, other: Truth) -> Truth:
+class Bool(Term):
+    def __and__(self, other: Bool) -> Bool:
         return self._apply("and_", self, other)
 
     def __bool__(self) -> bool:
@@ -67,13 +67,13 @@ class Int(Term):
     def __mod__(self, other: Integer) -> Int:
         return self._apply("urem", self, other)
 
-    def __lt__(self, other: Integer) -> Truth:
+    def __lt__(self, other: Integer) -> Bool:
         return self._compare("icmp_signed", "<", other)
 
-    def __gt__(self, other: Integer) -> Truth:
+    def __gt__(self, other: Integer) -> Bool:
         return self._compare("icmp_signed", ">", other)
 
-    def indexes(self, size: Integer) -> Truth:
+    def indexes(self, size: Integer) -> Bool:
         """Whether 0 <= self < size."""
         return self._compare("icmp_unsigned", "<", size)
 
@@ -84,7 +84,7 @@ class Int(Term):
         return self.where(self > limit, limit)
 
     def to_vector(self) -> Vector:
-        return Vector(self.code, self.code.spread(self.code.builder.sitofp(self.value, _FLOAT)))
+        return Vector(self.code, self.code.broadcast(self.code.builder.sitofp(self.value, _FLOAT)))
 
 
 class Vector(Term):
@@ -127,10 +127,10 @@ class Vector(Term):
     def __truediv__(self, other: Number) -> Vector:
         return self._apply("fdiv", self, other)
 
-    def __lt__(self, other: Number) -> Truth:
+    def __lt__(self, other: Number) -> Bool:
         return self._compare("fcmp_ordered", "<", other)
 
-    def __gt__(self, other: Number) -> Truth:
+    def __gt__(self, other: Number) -> Bool:
         return self._compare("fcmp_ordered", ">", other)
 
     def at_most(self, limit: Number) -> Vector:
@@ -175,9 +175,11 @@ class Pointer(Term):
     def load(self) -> Vector:
         return Vector(self.code, self.code.builder.load(self.value, align=4, typ=self.code.floats))
 
-    def load_one(self) -> Vector:
+    def load_broadcast(self) -> Vector:
         """One float, in every lane."""
-        return Vector(self.code, self.code.spread(self.code.builder.load(self.value, typ=_FLOAT)))
+        return Vector(
+            self.code, self.code.broadcast(self.code.builder.load(self.value, typ=_FLOAT))
+        )
 
     def load_bytes(self, offset: Int) -> Vector:
         """A vector's worth of unsigned bytes, which `offset` counts too."""
@@ -205,14 +207,14 @@ class Pointer(Term):
         reading, into_level_2, data = map(_INT32, (0, 2, 1))
         self.code.intrinsic("llvm.prefetch.p0", None, self.value, reading, into_level_2, data)
 
-    def count_up(self, amount: Integer = 1) -> Int:
+    def fetch_add(self, amount: Integer = 1) -> Int:
         """Add to an integer that threads share, and give what it was."""
         amount = self.code.int(amount)
         return Int(
             self.code, self.code.builder.atomic_rmw("add", self.value, amount.value, "acq_rel")
         )
 
-    def shared(self) -> Int:
+    def load_acquire(self) -> Int:
         return Int(self.code, self.code.builder.load_atomic(self.value, "acquire", 8, typ=_INT))
 
     def call(self, *arguments: Term) -> None:
@@ -282,7 +284,7 @@ class Code:
     def lane_numbers(self) -> Vector:
         return Vector(self, self.floats([float(lane) for lane in range(self.lanes)]))
 
-    def spread(self, number: Any) -> Any:
+    def broadcast(self, number: Any) -> Any:
         first = self.builder.insert_element(self.floats(None), number, _INT32(0))
         return self.builder.shuffle_vector(first, first, ir.VectorType(_INT32, self.lanes)(None))
 
@@ -294,11 +296,11 @@ class Code:
         function = self.module.globals.get(name) or ir.Function(self.module, kind, name)
         return self.builder.call(function, values)
 
-    def when(self, condition: Truth) -> AbstractContextManager[object]:
+    def when(self, condition: Bool) -> AbstractContextManager[object]:
         block: AbstractContextManager[object] = self.builder.if_then(condition.value)
         return block
 
-    def either(self, condition: Truth) -> Iterator[bool]:
+    def either(self, condition: Bool) -> Iterator[bool]:
         """The loop's body is emitted twice: for a condition that holds, and for one that fails."""
         with self.builder.if_else(condition.value) as branches:
             for holds, branch in zip((True, False), branches):

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from darkroast.engines.native.formulas import OPERATIONS
+from darkroast.engines.native.epilogue import OPERATIONS
 from darkroast.graph.core import Graph, Node
 from darkroast.passes.structure import readers
 
-PRODUCTS = ("Conv", "Gemm")
+GEMMS = ("Conv", "Gemm")
 POOLS = ("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")
 VIEWS = ("Slice", "Split", "Reshape")
 ELEMENTWISE = (*OPERATIONS, "Relu", "LeakyRelu", "Clip", "BatchNormalization")
@@ -20,8 +20,8 @@ def native_stages(graph: Graph) -> list[list[Node]]:
     stages: dict[int, list[Node]] = {}
     for node in graph.nodes:
         level = max((levels.get(name, 0) for name in node.reads()), default=0)
-        # Only a product is worth the change of layout that starts a stage.
-        if (level % 2 or node.op in PRODUCTS) and _has_kernel(graph, node, uses[node.outputs[0]]):
+        # Only a GEMM is worth the change of layout that starts a stage.
+        if (level % 2 or node.op in GEMMS) and _has_kernel(graph, node, uses[node.outputs[0]]):
             level |= 1
             stages.setdefault(level, []).append(node)
         else:
@@ -54,9 +54,9 @@ def _has_kernel(graph: Graph, node: Node, its_readers: Sequence[Node | None]) ->
         return bool(node.attrs["axis"] % len(target) == 1)
     if op == "Reshape":
         is_flattening = target == (source[0], math.prod(source[1:]))
-        is_for_products = all(r and _is_dense_layer(graph, r) for r in its_readers)
-        return is_flattening and (source[1] == target[1] or is_for_products)
-    return len(node.outputs) == 1 and op in (*PRODUCTS, *POOLS, *ELEMENTWISE)
+        is_for_dense_layers = all(r and _is_dense_layer(graph, r) for r in its_readers)
+        return is_flattening and (source[1] == target[1] or is_for_dense_layers)
+    return len(node.outputs) == 1 and op in (*GEMMS, *POOLS, *ELEMENTWISE)
 
 
 def _is_dense_layer(graph: Graph, node: Node) -> bool:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from darkroast.engines.native.coverage import ELEMENTWISE, POOLS, PRODUCTS
-from darkroast.engines.native.formulas import Ending, result_name
+from darkroast.engines.native.coverage import ELEMENTWISE, GEMMS, POOLS
+from darkroast.engines.native.epilogue import Epilogue, Operand
 from darkroast.engines.native.plan import Plan, View
 from darkroast.graph.core import Array, Graph, Node
 from darkroast.passes.folding import Affine, affine_after, channel_affine
@@ -17,7 +17,7 @@ _MOST_FUSED = 12
 class Group:
     head: Node | None  # without one, `result` is a map that is there already
     result: str
-    affine: Affine | None = None  # what a product's weights take in
+    affine: Affine | None = None  # what a convolution's weights take in
     tail: list[Node] = field(default_factory=list)
 
     @property
@@ -34,7 +34,7 @@ def fuse(graph: Graph) -> list[Group]:
         if node.outputs[0] in taken:
             continue
         group = Group(node, node.outputs[0])
-        if node.op in PRODUCTS:
+        if node.op in GEMMS:
             group.affine = affine_after(graph, uses, node)
             group.result = group.affine.value
             taken.update(absorbed.outputs[0] for absorbed in group.affine.nodes)
@@ -42,7 +42,7 @@ def fuse(graph: Graph) -> list[Group]:
             shape = graph.shape(group.result)
             maps = (name for name in node.inputs if name and name not in graph.constants)
             group = Group(None, next(x for x in maps if graph.shape(x) == shape), tail=[node])
-        if node.op in (*PRODUCTS, *POOLS, *ELEMENTWISE, "Resize"):
+        if node.op in (*GEMMS, *POOLS, *ELEMENTWISE, "Resize"):
             group.tail += _followers(graph, group.output, uses, order, taken)
             taken.update(follower.outputs[0] for follower in group.tail)
         groups.append(group)
@@ -70,32 +70,32 @@ def _followers(
     return run[:best]
 
 
-def ending_of(plan: Plan, graph: Graph, group: Group, views: Mapping[str, View]) -> Ending:
-    ending, names = Ending(views[group.output]), {group.result: result_name(0)}
+def epilogue_of(plan: Plan, graph: Graph, group: Group, views: Mapping[str, View]) -> Epilogue:
+    epilogue = Epilogue(views[group.output])
+    names: dict[str, Operand] = {group.result: ("results", 0)}
 
-    def operand(source: str | Array | float) -> str | float:
+    def operand(source: str | Array | float) -> Operand:
         if isinstance(source, str):
             if source in graph.constants:
                 return operand(graph.constants[source])
             if source not in names:
-                names[source], view = f"map{len(ending.operands)}", views[source]
-                ending.operands[names[source]] = view if view.pixels > 1 else view.everywhere()
+                names[source], view = ("tensors", len(epilogue.tensors)), views[source]
+                epilogue.tensors.append(view if view.pixels > 1 else view.everywhere())
             return names[source]
         if isinstance(source, float):
             return source
-        name = f"channels{len(ending.by_channel)}"
-        ending.by_channel[name] = plan.by_channel(source, ending.target.channels)
-        return name
+        epilogue.by_channel.append(plan.by_channel(source, epilogue.target.channels))
+        return "by_channel", len(epilogue.by_channel) - 1
 
     for node in group.tail:
         for operation, *sources in _operations(graph, node):
-            ending.formula += ((operation, tuple(map(operand, sources))),)
-            names[node.outputs[0]] = result_name(len(ending.formula))
-    return ending
+            epilogue.operations += ((operation, tuple(map(operand, sources))),)
+            names[node.outputs[0]] = "results", len(epilogue.operations)
+    return epilogue
 
 
 def _operations(graph: Graph, node: Node) -> Iterator[Sequence]:  # type: ignore[type-arg]
-    """A node in the formulas' terms. Its own output stands for the operation before."""
+    """A node in the epilogue's terms. Its own output stands for the operation before."""
     x, so_far = node.inputs[0], node.outputs[0]
     if node.op == "BatchNormalization":
         affine = channel_affine(graph, node, x)

@@ -5,38 +5,22 @@ import hashlib
 import os
 import threading
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache
-from types import SimpleNamespace
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from darkroast.engines import cache as disk
-from darkroast.engines.native.code import Code, Int, Integer, Pointer
-from darkroast.engines.native.plan import Step, View
+from darkroast.engines.native.arguments import emit, variant
+from darkroast.engines.native.code import Code
+from darkroast.engines.native.plan import Step
 
 Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
-VIEW_FIELDS = ("pitch", "channels", "height", "width")
 _OBJECT = "kernel.o"
 _LOCK = threading.Lock()
 os.register_at_fork(
     before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release
 )
-
-
-@dataclass(frozen=True)
-class Map:
-    """A `View`, as a kernel sees it."""
-
-    start: Pointer
-    pitch: Int
-    channels: Int
-    height: Int
-    width: Int
-
-    def at(self, pixel: Integer, channel: Integer = 0) -> Pointer:
-        return self.start + self.pitch * pixel + channel
 
 
 class Compiler:
@@ -56,8 +40,7 @@ class Compiler:
         return target.create_target_machine(**self._cpu, opt=2, jit=True)
 
     def address(self, step: Step) -> int:
-        kinds = [(name, _kind(argument)) for name, argument in step.arguments.items()]
-        key = repr((step.kernel.__module__, step.kernel.__name__, step.variant, kinds, self.lanes))
+        key = f"{variant(step)} {self.lanes}"
         with _LOCK:
             if key not in self._addresses:
                 name = f"{step.kernel.__name__}_{hashlib.sha256(key.encode()).hexdigest()[:16]}"
@@ -78,7 +61,7 @@ class Compiler:
 
     def _compile(self, name: str, step: Step) -> bytes:
         code = Code(name, self.lanes)
-        step.kernel(code, _read_arguments(code, step), **step.variant)
+        emit(code, step)
         module = llvm.parse_assembly(code.finish(), llvm.create_context())
         module.triple, module.data_layout = self._machine.triple, str(self._machine.target_data)
         module.verify()
@@ -98,23 +81,3 @@ def compiler() -> Compiler:
 
 
 _only_compiler = cache(Compiler)
-
-
-def _kind(argument: object) -> str:
-    return (
-        "int" if isinstance(argument, int) else "map" if isinstance(argument, View) else "pointer"
-    )
-
-
-def _read_arguments(code: Code, step: Step) -> SimpleNamespace:
-    """They are 64-bit words, in order. A view takes one for its address and one for each field."""
-    read: dict[str, object] = {}
-    words, position = code.arguments, 0
-    for name, argument in step.arguments.items():
-        read[name] = words[position] if isinstance(argument, int) else words.pointer(position)
-        if isinstance(argument, View):
-            fields = {key: words[position + i] for i, key in enumerate(VIEW_FIELDS, 1)}
-            read[name] = Map(words.pointer(position), **fields)
-            position += len(fields)
-        position += 1
-    return SimpleNamespace(**read)

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from darkroast.engines.native import direct, windows, winograd
-from darkroast.engines.native.coverage import POOLS, PRODUCTS, VIEWS
-from darkroast.engines.native.formulas import Ending
-from darkroast.engines.native.fusing import Group, ending_of, fuse
-from darkroast.engines.native.plan import Plan, Planes, Region, View
-from darkroast.engines.native.products import Filters
+from darkroast.engines.native.coverage import GEMMS, POOLS, VIEWS
+from darkroast.engines.native.epilogue import Epilogue
+from darkroast.engines.native.fusing import Group, epilogue_of, fuse
+from darkroast.engines.native.gemm import ConvWeights
+from darkroast.engines.native.plan import PaddedNCHW, Plan, Region, View
 from darkroast.graph.core import Graph, Node
 from darkroast.graph.windows import Window
 from darkroast.passes.structure import producers, readers
@@ -66,7 +66,7 @@ def lower(graph: Graph, plan: Plan) -> Plan:
             for part, start in views.starts(node.inputs):
                 place = views[group.output].part(start, views[part].channels)
                 if views[part] != place:
-                    windows.copy(plan, views[part], Ending(place))
+                    windows.copy(plan, views[part], Epilogue(place))
         elif not node or node.op not in VIEWS:
             _add_kernel(plan, graph, group, views)
     plan.outputs = {name: views[value] for name, value in graph.outputs.items()}
@@ -74,27 +74,29 @@ def lower(graph: Graph, plan: Plan) -> Plan:
 
 
 def _add_kernel(plan: Plan, graph: Graph, group: Group, views: Views) -> None:
-    node, ending = group.head, ending_of(plan, graph, group, views)
+    node, epilogue = group.head, epilogue_of(plan, graph, group, views)
     source = views[node.inputs[0] if node else group.result]
-    if node and node.op in PRODUCTS:
-        _add_product(plan, graph, group, source, ending)
+    if node and node.op in GEMMS:
+        _add_convolution(plan, graph, group, source, epilogue)
     elif node and node.op in POOLS:
         mean = "padded mean" if node.attrs.get("count_include_pad") else "mean"
         windows.pool(
-            plan, source, "max" if "Max" in node.op else mean, _windows(node, source), ending
+            plan, source, "max" if "Max" in node.op else mean, _windows(node, source), epilogue
         )
     else:
-        windows.copy(plan, source, ending)
+        windows.copy(plan, source, epilogue)
 
 
-def _add_product(plan: Plan, graph: Graph, group: Group, source: View, ending: Ending) -> None:
+def _add_convolution(
+    plan: Plan, graph: Graph, group: Group, source: View, epilogue: Epilogue
+) -> None:
     node, affine = group.head, group.affine
     assert node and affine
     weights, axes = graph.constants[node.inputs[1]], _windows(node, source)
     if node.op == "Gemm":
         weights = weights if node.attrs["transB"] else weights.T
         weights = weights.reshape(-1, source.channels, source.height, source.width)
-    filters, groups = Filters(weights, affine.scale, affine.shift), node.attrs.get("group", 1)
+    filters, groups = ConvWeights(weights, affine.scale, affine.shift), node.attrs.get("group", 1)
     if node.inputs[0] in graph.inputs.values() and node.inputs[0] not in plan.inputs:
         height, width = (
             size + axis.before + axis.after
@@ -102,16 +104,18 @@ def _add_product(plan: Plan, graph: Graph, group: Group, source: View, ending: E
         )
         region = Region(source.batch * source.channels * height * width, "reserved")
         shape = source.batch, source.channels, height, width
-        plan.planes.append(Planes(node.inputs[0], region, shape, (axes[0].before, axes[1].before)))
-        direct.convolve(plan, plan.planes[-1], filters, axes, ending)
+        plan.padded_inputs.append(
+            PaddedNCHW(node.inputs[0], region, shape, (axes[0].before, axes[1].before))
+        )
+        direct.convolve(plan, plan.padded_inputs[-1], filters, axes, epilogue)
     elif 1 < groups == source.channels == len(weights) and (
         weights[0].size <= windows.MOST_DEPTHWISE_TAPS
     ):
-        windows.convolve_depthwise(plan, source, filters, axes, ending)
-    elif groups == 1 and (form := winograd.choose(plan, filters, axes, ending.target)):
-        winograd.convolve(plan, source, filters, axes, ending, form)
+        windows.convolve_depthwise(plan, source, filters, axes, epilogue)
+    elif groups == 1 and (form := winograd.choose(plan, filters, axes, epilogue.target)):
+        winograd.convolve(plan, source, filters, axes, epilogue, form)
     else:
-        direct.convolve(plan, source, filters, axes, ending)
+        direct.convolve(plan, source, filters, axes, epilogue)
 
 
 def _windows(node: Node, source: View) -> list[Window]:

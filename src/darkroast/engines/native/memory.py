@@ -4,15 +4,16 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from darkroast.engines.native.arguments import regions
 from darkroast.engines.native.plan import LINE, Plan, Region, round_up
 from darkroast.graph.core import Array
 
 
 def aligned_zeros(count: int) -> Array:
     """Floats that start at a cache line, with room for a vector's read past the end."""
-    spare = np.zeros(count + 2 * LINE, np.float32)
-    start = -spare.ctypes.data // 4 % LINE
-    return spare[start : start + count]
+    padded = np.zeros(count + 2 * LINE, np.float32)
+    start = -padded.ctypes.data // 4 % LINE
+    return padded[start : start + count]
 
 
 class Block:
@@ -28,9 +29,9 @@ class Block:
         return self._floats[self._offsets[region] :][: region.size]
 
 
-def in_a_row(regions: Iterable[Region]) -> dict[Region, int]:
+def in_a_row(used: Iterable[Region]) -> dict[Region, int]:
     offsets, end = {}, 0
-    for region in dict.fromkeys(regions):
+    for region in dict.fromkeys(used):
         offsets[region], end = end, end + round_up(region.size, LINE)
     return offsets
 
@@ -39,16 +40,16 @@ def overlaid(plan: Plan) -> dict[Region, int]:
     """Places for a run's regions. A passing one takes the first gap, which is still in cache."""
     moments: Sequence[Sequence[Region]] = [
         [view.region for view in plan.inputs.values()],
-        *([r for r in step.regions() if r.kind != "weights"] for step in plan.steps),
+        *([r for r in regions(step) if r.kind != "weights"] for step in plan.steps),
         [view.region for view in plan.outputs.values()],
     ]
-    offsets = in_a_row(r for regions in moments for r in regions if r.kind == "reserved")
+    offsets = in_a_row(r for used in moments for r in used if r.kind == "reserved")
     floor = sum(round_up(region.size, LINE) for region in offsets)
-    last_use = {region: moment for moment, regions in enumerate(moments) for region in regions}
+    last_use = {region: moment for moment, used in enumerate(moments) for region in used}
     live: list[Region] = []
-    for moment, regions in enumerate(moments):
+    for moment, used in enumerate(moments):
         live = [region for region in live if last_use[region] >= moment]
-        for region in regions:
+        for region in used:
             if region not in offsets:
                 start = floor
                 for other in sorted(live, key=offsets.__getitem__):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypeAlias
+from typing import Literal
 
 import numpy as np
 
@@ -13,13 +13,13 @@ from darkroast.graph.core import Array
 LINE = 16  # floats in a cache line
 
 
-def whole(count: int, unit: int) -> int:
+def ceil_div(count: int, unit: int) -> int:
     """How many units it takes to hold `count`."""
     return -(-count // unit)
 
 
 def round_up(count: int, unit: int) -> int:
-    return whole(count, unit) * unit
+    return ceil_div(count, unit) * unit
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +36,7 @@ class Region:
 
 @dataclass(frozen=True)
 class View:
-    """A channels-last map. Its pixels may be parts of wider ones, which are `pitch` apart."""
+    """An NHWC tensor. Its pixels may be parts of wider ones, which are `pitch` apart."""
 
     region: Region
     batch: int
@@ -50,6 +50,10 @@ class View:
     def pixels(self) -> int:
         return self.batch * self.height * self.width
 
+    @property
+    def start(self) -> View:
+        return self
+
     def part(self, start: int, channels: int) -> View:
         return replace(self, offset=self.offset + start, channels=channels)
 
@@ -58,26 +62,14 @@ class View:
         return replace(self, pitch=0)
 
 
-Argument: TypeAlias = int | View | Region | Array
-
-
 @dataclass(frozen=True)
 class Step:
-    """`kernel(code, arguments, **variant)` writes the code, which then runs once for each task.
-
-    The variant is compiled in. The arguments are not, so layers of any size share the code.
-    """
+    """`kernel(code, **arguments)` writes the code, which then runs once for each task."""
 
     kernel: Callable[..., None]
-    variant: Mapping[str, Any]
-    arguments: Mapping[str, Argument]
+    arguments: Mapping[str, object]
     tasks: int
     scratch: int = 0  # floats for each thread
-
-    def regions(self) -> Iterator[Region]:
-        for argument in self.arguments.values():
-            if isinstance(argument, View | Region):
-                yield argument.region if isinstance(argument, View) else argument
 
 
 @dataclass
@@ -88,7 +80,7 @@ class Plan:
     packing: list[Step] = field(default_factory=list)  # run once, to lay out the weights
     steps: list[Step] = field(default_factory=list)
     inputs: dict[str, View] = field(default_factory=dict)
-    planes: list[Planes] = field(default_factory=list)
+    padded_inputs: list[PaddedNCHW] = field(default_factory=list)
     outputs: dict[str, View] = field(default_factory=dict)
     _zeros = Region(0)
 
@@ -111,14 +103,14 @@ class Plan:
             self._zeros = Region(count + LINE, "reserved")
         return self._zeros
 
-    def share(self, count: int, least: int = 1) -> int:
+    def grain(self, count: int, least: int = 1) -> int:
         """How many of `count` items make a task, so that the threads finish together."""
-        return max(least, whole(count, 8 * self.threads))
+        return max(least, ceil_div(count, 8 * self.threads))
 
 
 @dataclass(frozen=True)
-class Planes:
-    """An input that stays channels-first, inside a border of zeros."""
+class PaddedNCHW:
+    """An input that stays NCHW, inside a border of zeros."""
 
     value: str
     region: Region

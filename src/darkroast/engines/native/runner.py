@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from darkroast.engines import EngineOptions, Runner
 from darkroast.engines.cores import usable_cores
 from darkroast.engines.native.coverage import native_stages
+from darkroast.engines.native.executable import Executable
 from darkroast.engines.native.jit import compiler
 from darkroast.engines.native.lowering import FEW_CHANNELS, lower
 from darkroast.engines.native.plan import Plan
-from darkroast.engines.native.program import Program
 from darkroast.engines.onnxruntime import compile_onnxruntime
 from darkroast.graph.core import Array, Graph
 from darkroast.graph.weights import Weights
@@ -21,7 +21,7 @@ from darkroast.passes.pools import cascade_pools
 from darkroast.passes.structure import bind, distinct_outputs, drop_identities, readers, select
 
 _FLOPS_PER_WAKING = 10_000_000  # of a thread
-_FLOPS_PER_MOVE = 700  # of a value to or from channels-last, which then adds at most a quarter
+_FLOPS_PER_MOVE = 700  # of a value to or from NHWC, which then adds at most a quarter
 
 
 @dataclass(frozen=True)
@@ -92,4 +92,4 @@ def _compile(stage: Stage, weights: Weights, options: EngineOptions, cached: boo
         options = replace(options, threads=worthwhile, takes_turns=True)
         return compile_onnxruntime(spell_out_mish(stage.graph), weights, options, cached=cached)
     plan = Plan(compiler().lanes, options.threads or worthwhile, options.optimize)
-    return Program(stage.graph, lower(stage.graph, plan))
+    return Executable(stage.graph, lower(stage.graph, plan))

@@ -17,14 +17,6 @@ from darkroast.passes.winograd import transforms
 
 Tile: TypeAlias = Sequence[Sequence[Vector]]
 
-# By n. Those of 6 give half the error of the usual 1 and 2.
-_POINTS: dict[int, tuple[float, ...]] = {
-    4: (0, 1, -1),
-    5: (0, 1, -1, 2),
-    6: (0, 0.625, -0.625, 1.5, -1.5),
-    8: (0, 1, -1, 0.5, -0.5, 2, -2),
-}
-
 
 class Form(NamedTuple):
     """The sides of a tile of the output and of the kernel."""
@@ -45,7 +37,7 @@ FORMS = Form(2, 3), Form(3, 3), Form(4, 3), Form(2, 5), Form(4, 5)
 @cache
 def _factors(form: Form) -> tuple[list[Array], list[Array], list[Array]]:
     """The matrices to apply in turn to the input, to the kernel and to the output."""
-    into, kernel, back = transforms(_POINTS[form.n], form.r)
+    into, kernel, back = transforms(form.n, form.r)
     butterfly = np.eye(form.n)
     for i in range(1, form.n - 2, 2):
         butterfly[i : i + 2, i : i + 2] = (1, 1), (1, -1)

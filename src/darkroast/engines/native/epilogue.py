@@ -1,0 +1,111 @@
+"""The elementwise work that a kernel does on its results before it stores them."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import numpy as np
+
+from darkroast.engines.native.arguments import NHWC, Struct
+from darkroast.engines.native.code import Int, Integer, Pointer, Vector
+from darkroast.engines.native.plan import View
+from darkroast.graph.core import Array
+
+# A number, or an index into the "tensors", the "by_channel" arrays, or the "results" so far, of
+# which the kernel's own is the first.
+Operand: TypeAlias = float | tuple[str, int]
+Operations: TypeAlias = tuple[tuple[str, tuple[Operand, ...]], ...]
+Result: TypeAlias = tuple[Int, Vector]  # a pixel of the target, and some of its channels
+
+
+@dataclass
+class Epilogue:
+    """What a step does with its results and further tensors, before it stores them in `target`."""
+
+    target: View
+    operations: Operations = ()
+    tensors: list[View] = field(default_factory=list)
+    by_channel: list[Array] = field(default_factory=list)
+
+
+def _exp(x: Vector, highest: float = 87) -> Vector:
+    """To about 2e-7 of its value. It levels off outside the range of floats."""
+    x, rounder = x.at_least(-86).at_most(highest), 1.5 * 2**23
+    rounded = x * math.log2(math.e) + rounder
+    rest = x * math.log2(math.e) - (rounded - rounder)
+    samples = np.cos(np.linspace(0, np.pi, 64)) / 2
+    fitted = np.linalg.lstsq(np.vander(samples, 6)[:, :-1], 2**samples - 1, rcond=None)[0]
+    series = x.like(fitted[0])
+    for coefficient in (*fitted[1:], 1):
+        series = series * rest + coefficient
+    return series.doubled(rounded)
+
+
+def _sigmoid(x: Vector) -> Vector:
+    return x.like(1) / (_exp(x * -1) + 1)
+
+
+def _tanh(x: Vector) -> Vector:
+    e = _exp(x * 2)
+    return (x - x * x * x * (1 / 3)).where(x * x < 1e-3, (e - 1) / (e + 1))
+
+
+def _mish(x: Vector) -> Vector:
+    # With e = exp(x) and t = e(e + 2): tanh(softplus(x)) = t / (t + 2), which is 1 from x = 20 on.
+    e = _exp(x, 20)
+    t = e * (e + 2)
+    return x * (t / (t + 2))
+
+
+OPERATIONS: dict[str, Callable[..., Vector]] = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "Div": operator.truediv,
+    "Max": lambda a, b: a.at_least(b),
+    "Min": lambda a, b: a.at_most(b),
+    "PRelu": lambda x, slope: (x * slope).where(x < 0, x),
+    "Leaky": lambda x, slope: x.at_least(x * slope),  # for a slope between 0 and 1
+    "Sqrt": lambda x: x.sqrt(),
+    "Sigmoid": _sigmoid,
+    "Tanh": _tanh,
+    "Mish": _mish,
+}
+
+
+class Output(Struct):
+    """An `Epilogue`, as a kernel sees it."""
+
+    target: NHWC
+    operations: Operations
+    tensors: list[NHWC]
+    by_channel: list[Pointer]
+
+    def evaluate(self, results: Sequence[Result], channel: Integer) -> list[Vector]:
+        """Of one, two or four results at once, so that their long chains of operations overlap."""
+        code = self.target.start.code
+        values = [code.join([vector for _, vector in results])]
+
+        def read(operand: Operand) -> Vector:
+            if not isinstance(operand, tuple):
+                return values[0].like(operand)
+            kind, index = operand
+            if kind == "tensors":
+                return code.join([self.tensors[index].at(x, channel).load() for x, _ in results])
+            if kind == "by_channel":
+                return code.join([(self.by_channel[index] + channel).load()] * len(results))
+            return values[index]
+
+        for operation, operands in self.operations:
+            values.append(OPERATIONS[operation](*map(read, operands)))
+        return values[-1].parts()
+
+    def store(self, results: Sequence[Result], channel: Integer) -> None:
+        """Apply the operations and store the results, in order."""
+        while results:
+            count = next(n for n in (4, 2, 1) if n <= len(results))
+            some, results = results[:count], results[count:]
+            for (pixel, _), vector in zip(some, self.evaluate(some, channel)):
+                self.target.at(pixel, channel).store(vector)
