@@ -18,10 +18,13 @@ def native_stages(graph: Graph) -> list[list[Node]]:
     uses = readers(graph)
     levels: dict[str, int] = {}  # odd for what a kernel makes
     stages: dict[int, list[Node]] = {}
+    # Only a GEMM is worth the change of layout that starts a stage. A graph without any is here
+    # because the engine was asked for by name.
+    has_gemm = any(node.op in GEMMS for node in graph.nodes)
     for node in graph.nodes:
         level = max((levels.get(name, 0) for name in node.reads()), default=0)
-        # Only a GEMM is worth the change of layout that starts a stage.
-        if (level % 2 or node.op in GEMMS) and _has_kernel(graph, node, uses[node.outputs[0]]):
+        may_start = node.op in GEMMS or (not has_gemm and node.op not in VIEWS)
+        if (level % 2 or may_start) and _has_kernel(graph, node, uses[node.outputs[0]]):
             level |= 1
             stages.setdefault(level, []).append(node)
         else:
