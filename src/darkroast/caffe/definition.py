@@ -53,7 +53,7 @@ class NetText:
 
     message: Message
     path: str
-    places: Sequence[Place]
+    locations: Sequence[Place]
 
     @classmethod
     def parse(cls, content: str, path: str) -> "NetText":
@@ -96,14 +96,14 @@ class CaffeDefinition:
         layers, one whose records are missing becomes a plain input.
         """
         self.path, self.message, self.state = net.path, net.message, state
-        kept = [entry for entry in zip(net.message.layer, net.places) if self._is_included(*entry)]
+        kept = [pair for pair in zip(net.message.layer, net.locations) if self._is_included(*pair)]
         if not kept:
             raise Error(
                 f"has no layer for the {state.phase} phase",
                 where=self.path,
                 hint="is it a net's prototxt?",
             )
-        self.layers, self.places = [layer for layer, _ in kept], [place for _, place in kept]
+        self.layers, self.locations = [layer for layer, _ in kept], [place for _, place in kept]
         self._trained = {layer.name: layer for layer in trained}
         self._must_read = must_read
         self._notices: list[tuple[str, Place]] = []
@@ -182,7 +182,7 @@ class CaffeDefinition:
     ) -> Graph:
         net = PrototxtBuilder(force_backward=self.message.force_backward, trained=self._trained)
         wiring = Wiring(net, shapes, self._functions)
-        for layer, place in zip(self.layers, self.places):
+        for layer, place in zip(self.layers, self.locations):
             wiring.add(layer, place, training=self._is_training(layer, training))
         self._notices, self._preset = wiring.notices, net.preset
         for built in net.graph.layers:

@@ -90,12 +90,12 @@ class Transform:
         draws = random.random((len(pictures), 3))
         for row, planes, name, (down, across, flip) in zip(batch, pictures, names, draws.tolist()):
             needed = mean.shape if mean is not None and is_picture else row.shape
-            spare_rows, spare_columns = (
+            extra_rows, extra_columns = (
                 planes.shape[1] - row.shape[1],
                 planes.shape[2] - row.shape[2],
             )
             may_differ = crop and not is_picture and len(planes) == channels
-            if min(spare_rows, spare_columns) < 0 or not (planes.shape == needed or may_differ):
+            if min(extra_rows, extra_columns) < 0 or not (planes.shape == needed or may_differ):
                 raise Error(
                     f"is {describe(planes.shape)}, but its batch, crop and mean need "
                     f"{describe(needed)}",
@@ -106,9 +106,9 @@ class Transform:
                 if len(mean) not in (1, channels):
                     raise Error(f"has {len(mean)} means for {channels} channels", where=self.place)
                 planes = planes - mean
-            top, left = spare_rows // 2, spare_columns // 2
+            top, left = extra_rows // 2, extra_columns // 2
             if self.training:
-                top, left = int(down * (spare_rows + 1)), int(across * (spare_columns + 1))
+                top, left = int(down * (extra_rows + 1)), int(across * (extra_columns + 1))
             window = planes[:, top : top + row.shape[1], left : left + row.shape[2]]
             # Caffe mirrors in the test phase too.
             row[...] = window[..., ::-1] if self.options.mirror and flip < 0.5 else window

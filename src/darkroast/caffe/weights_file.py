@@ -139,7 +139,7 @@ def _misfit(layer: Layer, blobs: Mapping[int, Array], graph: Graph) -> str | Non
 
 def unmatched(path: files.PathLike, layers: Sequence[Layer], unused: Sequence[str]) -> Error:
     first = layers[0]
-    spare = f"; it has unused weights for {some(unused)}" if unused else ""
+    leftover = f"; it has unused weights for {some(unused)}" if unused else ""
     candidate = nearest(first.name, unused) or (unused[0] if len(unused) == 1 else None)
     remedy = (
         f"if {first.name} was renamed, call it {candidate} again"
@@ -147,7 +147,7 @@ def unmatched(path: files.PathLike, layers: Sequence[Layer], unused: Sequence[st
         else "use its own prototxt"
     )
     return Error(
-        f"has no weights for {some(layer.name for layer in layers)} ({first.place}){spare}",
+        f"has no weights for {some(layer.name for layer in layers)} ({first.place}){leftover}",
         where=path,
         hint=f"{remedy}; partial=True (--partial) leaves such layers at their initial values",
     )

@@ -1,11 +1,11 @@
 """Caffe's layers, by family. Importing a module registers its readers."""
 
 from darkroast.caffe.layers import (  # noqa: F401
+    linear,
     losses,
     normalising,
     pointwise,
     pooling,
-    products,
     recurrent,
     regions,
     shaping,

@@ -126,12 +126,12 @@ def upsample(
     width = options.upsample_w or columns * (options.scale_w or options.scale) - int(
         options.pad_out_w
     )
-    values, places = (
+    values, indices = (
         emit.reshape(part, batch, channels, rows * columns) for part in (x, positions)
     )
     canvas = emit.expand(net.constant(0), batch, channels, height * width)
     return emit.reshape(
-        emit.scatter(canvas, places, values, axis=2), batch, channels, height, width
+        emit.scatter(canvas, indices, values, axis=2), batch, channels, height, width
     )
 
 

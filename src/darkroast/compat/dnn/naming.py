@@ -78,9 +78,9 @@ def _section_parts(graph: Graph, index: int, section: Section) -> Iterator[Part]
         return
     prefix, kind = _SECTIONS.get(layer.type, (layer.type, layer.type))
     by_role = {graph.params[key].role: key for key in layer.params}
-    has_product = "conv" in layer.taps
+    is_linear = "conv" in layer.taps
     roles = ["weights"] if "bn" in layer.taps else ["weights", "bias"]
-    stage = "conv" if has_product else "input" if layer.type == "cost" else "output"
+    stage = "conv" if is_linear else "input" if layer.type == "cost" else "output"
     yield Part(
         f"{prefix}_{index}",
         kind,
@@ -96,6 +96,6 @@ def _section_parts(graph: Graph, index: int, section: Section) -> Iterator[Part]
             "bn",
             [by_role[r] for r in ("mean", "variance", "scale", "bias")],
         )
-    activation = (section.text("activation") or ("logistic" if has_product else "linear")).lower()
+    activation = (section.text("activation") or ("logistic" if is_linear else "linear")).lower()
     if activation != "linear":  # OpenCV has moved on to the next number by now
         yield Part(f"{activation}_{index + 1}", _ACTIVATIONS.get(activation, activation), index)

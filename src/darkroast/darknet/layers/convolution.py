@@ -126,7 +126,7 @@ def local(section: Section, net: CfgBuilder) -> Value:
 @reads("implicit")
 def implicit(section: Section, net: CfgBuilder) -> Value:
     filters, atoms = section.int("filters", 128, least=1), section.int("atoms", 1, least=1)
-    mean, spread = section.float("mean", 0), section.float("std", 0.2)
-    weights = net.param(Param((filters, atoms), fillers.uniform(mean - spread, mean + spread)))
+    mean, std = section.float("mean", 0), section.float("std", 0.2)
+    weights = net.param(Param((filters, atoms), fillers.uniform(mean - std, mean + std)))
     rows = net.value(next(iter(net.graph.inputs.values()))).shape[0]
     return emit.expand(emit.reshape(weights, 1, filters, atoms, 1), rows, filters, atoms, 1)

@@ -60,7 +60,7 @@ def shortcut(section: Section, net: CfgBuilder) -> Value:
 
 
 def _placed(source: Value, like: Value) -> Value | None:
-    """A source in the shape of the output: sampled or spread evenly, then cut or zero-filled."""
+    """A source in the shape of the output: subsampled or dilated, then cut or zero-filled."""
     if source.shape[1:] == like.shape[1:]:
         return source
     if source.rank != 4 or like.rank != 4:
@@ -71,12 +71,11 @@ def _placed(source: Value, like: Value) -> Value | None:
     if (h // height, height // h) != (w // width, width // w):
         return None
     y = emit.narrow(source, 1, 0, min(channels(source), channels(like)))
-    if (spread := width // w) > 1:
+    if (step := width // w) > 1:
         batch, depth, rows, columns = y.shape
-        y = emit.pad(
-            emit.reshape(y, batch, depth, rows, 1, columns, 1), [0] * 3, [spread - 1, 0, spread - 1]
-        )
-        y = emit.reshape(y, batch, depth, rows * spread, columns * spread)
+        y = emit.reshape(y, batch, depth, rows, 1, columns, 1)
+        y = emit.pad(y, [0] * 3, [step - 1, 0, step - 1])
+        y = emit.reshape(y, batch, depth, rows * step, columns * step)
     for axis in (2, 3):
         if example(y.shape[axis]) > example(like.shape[axis]):
             y = emit.narrow(y, axis, 0, like.shape[axis], step=w // width)

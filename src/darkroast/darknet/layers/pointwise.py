@@ -80,8 +80,8 @@ def _drop_blocks(net: CfgBuilder, x: Value, probability: float, full_side: float
     side = emit.clip(emit.floor(ramp * full_side), 1)
     height, width = all_fixed(x.shape[2:])
     per_channel = (*x.shape[:2], 1, 1)
-    spared = (1 - ramp * probability / (side * side)) ** (height * width)
-    inside = emit.uniform(x, per_channel) >= spared
+    keep_probability = (1 - ramp * probability / (side * side)) ** (height * width)
+    inside = emit.uniform(x, per_channel) >= keep_probability
     for axis, size in (2, height), (3, width):
         start = emit.floor(emit.uniform(x, per_channel) * (size + 1 - side))
         position = emit.along(emit.arange(x, size), axis, 4) - start

@@ -59,13 +59,13 @@ def crop(section: Section, net: CfgBuilder) -> Value:
     if any(size > example(have) for size, have in zip(sizes, x.shape[2:])):
         raise section.error(f"cannot cut {describe(sizes)} out of {describe(x.shape[2:])}")
     for axis, size in enumerate(sizes, 2):
-        spare = x.shape[axis] - size
+        margin = x.shape[axis] - size
         if not net.training:
-            x = emit.narrow(x, axis, spare // 2, size)
+            x = emit.narrow(x, axis, margin // 2, size)
             continue
         positions = emit.arange(x, size)
         if flip and axis == 3:
             positions = emit.where(emit.uniform(x, [1]) < 0.5, positions, size - 1 - positions)
-        offset = emit.floor(emit.uniform(x, [1]) * (fixed(spare) + 1))
+        offset = emit.floor(emit.uniform(x, [1]) * (fixed(margin) + 1))
         x = emit.with_gradient(emit.gather(x, positions + offset, axis), None)
     return x if section.flag("noadjust") else x * 2 - 1

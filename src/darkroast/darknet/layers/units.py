@@ -1,4 +1,4 @@
-"""A product with weights, then batch norm or a bias: whole layers, and parts of recurrent ones.
+"""A convolution or a GEMM, then batch norm or a bias: whole layers, and parts of recurrent ones.
 
 Making a unit declares its parameters, in the order of the weights file. Calling it applies them.
 """
@@ -25,10 +25,10 @@ def add_bias(net: CfgBuilder, *shape: int) -> Value:
 
 
 def add_weights(net: CfgBuilder, shape: tuple[int, ...], fan_in: int) -> Value:
-    spread = math.sqrt(2 / max(fan_in, 1))
+    scale = math.sqrt(2 / max(fan_in, 1))
     is_normal = net.pjreddie and len(shape) == 4
     return net.param(
-        Param(shape, fillers.normal(0, spread) if is_normal else fillers.uniform(-spread, spread))
+        Param(shape, fillers.normal(0, scale) if is_normal else fillers.uniform(-scale, scale))
     )
 
 
@@ -53,12 +53,12 @@ def normalise(net: CfgBuilder, x: Value, bias: Value, norm: Sequence[Value]) -> 
     return emit.batch_norm(x, scale, bias, mean, deviation * deviation, 0.0)
 
 
-def finish(net: CfgBuilder, product: Value, bias: Value, norm: Sequence[Value]) -> Value:
-    """Normalise a product if its layer does, and mark both stages for dumps."""
-    net.current_layer.taps["conv"] = product.name
+def finish(net: CfgBuilder, linear: Value, bias: Value, norm: Sequence[Value]) -> Value:
+    """Normalise the linear part if its layer does, and mark both stages for dumps."""
+    net.current_layer.taps["conv"] = linear.name
     if not norm:
-        return product
-    y = normalise(net, product, bias, norm)
+        return linear
+    y = normalise(net, linear, bias, norm)
     net.current_layer.taps["bn"] = y.name
     return y
 
@@ -71,8 +71,8 @@ class Dense:
         self.norm = add_batch_norm(net, outputs) if batch_norm else []
 
     def __call__(self, x: Value) -> Value:
-        product = emit.linear(x, self.weights, None if self.norm else self.bias)
-        return finish(self.net, product, self.bias, self.norm)
+        linear = emit.linear(x, self.weights, None if self.norm else self.bias)
+        return finish(self.net, linear, self.bias, self.norm)
 
 
 @dataclass(frozen=True)
@@ -151,8 +151,8 @@ class ConvUnit:
                 # AlexeyAB's inference packs the input into bits, where padding's 0 means -1.
                 x, windows = spatial.pad_first(x, windows, -1.0)
         bias = None if self.norm else self.bias
-        product = spatial.conv(x, weights, bias, windows, self.options.groups)
-        return finish(self.net, product, self.bias, self.norm)
+        linear = spatial.conv(x, weights, bias, windows, self.options.groups)
+        return finish(self.net, linear, self.bias, self.norm)
 
 
 def _signs(x: Value) -> Value:
