@@ -7,7 +7,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
-from support import assert_close, cfg, noise, prototxt, randomised, run, write
+from native_runs import native_runs
+from support import assert_close, cfg, needs_native, noise, prototxt, randomised, run, write
 
 import darkroast
 from darkroast.darknet.layers.activations import ACTIVATIONS
@@ -126,12 +127,12 @@ def test_caffe_gradient(layer):
     assert_true_gradient(darkroast.load(caffe_net(layer)))
 
 
-def assert_engines_agree(definition, name, x):
+def assert_engines_agree(definition, name, x, engine="onnxruntime"):
     randomised(darkroast.load(definition)).save(name)
     expected = darkroast.load(definition, name, engine="torch").forward(x)
     assume_finite = all(np.isfinite(array).all() for array in expected.values())
     if assume_finite:
-        for key, array in darkroast.load(definition, name, engine="onnxruntime").forward(x).items():
+        for key, array in darkroast.load(definition, name, engine=engine).forward(x).items():
             assert_close(array, expected[key], 1e-4, key)
     return assume_finite
 
@@ -141,20 +142,23 @@ def test_engines_agree_on_fork_layers(layer):
     assert assert_engines_agree(caffe_net(layer), "net.caffemodel", noise(4, 4, 4, 4))
 
 
+@pytest.mark.parametrize("engine", ["onnxruntime", pytest.param("native", marks=needs_native)])
 @settings(
-    max_examples=60,
+    max_examples=30,
     derandomize=True,
     deadline=None,
     database=None,
     suppress_health_check=list(HealthCheck),
 )
 @given(st.lists(st.sampled_from([s for s in DARKNET if "stair" not in s]), min_size=2, max_size=6))
-def test_engines_agree_on_random_nets(sections):
+def test_engines_agree_on_random_nets(engine, sections):
     try:
         darkroast.load(definition := darknet_net(*sections))
     except darkroast.Error:
         assume(False)
-    assume(assert_engines_agree(definition, "net.weights", noise(4, 4, 4, 4)))
+    with native_runs() as runs:
+        assume(assert_engines_agree(definition, "net.weights", noise(4, 4, 4, 4), engine))
+    assert runs.called == (engine == "native")
 
 
 @pytest.mark.parametrize("section", DARKNET)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from native_runs import native_runs
 from support import assert_close, cfg, needs_native, noise, prototxt, randomised, saved
 
 import darkroast
@@ -36,7 +37,10 @@ def check(definition, shape, tolerance=2e-5, outputs=None, threads=3):
     for seed in 1, 2:  # the second run finds the first one's values in memory
         x = noise(*shape, seed=seed)
         expected = plain.forward(x, outputs)
-        for name, y in ours.forward(x, outputs).items():
+        with native_runs() as runs:
+            results = ours.forward(x, outputs)
+        assert runs.called
+        for name, y in results.items():
             assert_close(y, expected[name], tolerance, name)
     return ours
 

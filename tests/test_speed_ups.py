@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from native_runs import native_runs
 from support import ENGINES, assert_close, cfg, detector, noise, picture, prototxt, run, saved
 
 import darkroast
@@ -79,7 +80,10 @@ def test_a_net_wide_enough_for_every_pass(engine):
     wide = "conv filters=128 size=3 pad=1 batch_normalize=1 activation=mish"
     sections = wide, wide, "maxpool size=9", "route layers=1", "maxpool size=7", "route layers=-1,2"
     net, x = darkroast.load(cfg(*sections), saved("net.cfg"), **engine), noise(1, 3, 26, 26)
-    assert_close(net.forward(x)["5"], net.trace(x)["5"], 1e-4)
+    with native_runs() as runs:
+        y = net.forward(x)["5"]
+    assert runs.called == (engine == {"engine": "native"})
+    assert_close(y, net.trace(x)["5"], 1e-4)
 
 
 def test_scales_and_shifts_fold_only_where_nothing_else_reads():
