@@ -91,9 +91,9 @@ def _priors(anchors: Value, height: Dim, width: Dim) -> Value:
     return emit.reshape(emit.concat(parts, 3), height * width * count, 4)
 
 
-def _by_cell(planes: Value, anchors: int) -> Value:
-    batch, channels, height, width = planes.shape
-    by_pixel = emit.transpose(planes, 0, 2, 3, 1)
+def _by_cell(nchw: Value, anchors: int) -> Value:
+    batch, channels, height, width = nchw.shape
+    by_pixel = emit.transpose(nchw, 0, 2, 3, 1)
     return emit.reshape(by_pixel, batch, height * width * anchors, channels // anchors)
 
 

@@ -1,12 +1,13 @@
 """Running a graph."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from darkroast.graph.core import Array, Graph
 
 Runner: TypeAlias = Callable[[Mapping[str, Array]], dict[str, Array]]
+Calibrator: TypeAlias = Callable[[Graph], Iterable[Mapping[str, Array]]]  # inputs, for INT8
 
 
 @dataclass(frozen=True)
@@ -15,5 +16,5 @@ class EngineOptions:
     device: str = "cpu"
     threads: int | None = None
     optimize: str = "speed"  # or "startup", or "none"
-    calibration: Callable[[Graph], Iterable[Mapping[str, Array]]] | None = None  # inputs, for INT8
+    calibration: Calibrator | None = field(default=None, hash=False)
     takes_turns: bool = False  # with another engine, so idle threads must not spin

@@ -10,13 +10,13 @@ import platform
 import shutil
 import tempfile
 import time
-import zlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import numpy as np
+import platformdirs
 
 from darkroast.graph.core import Graph
 from darkroast.version import __version__
@@ -31,12 +31,7 @@ def folder() -> Path | None:
     chosen = os.environ.get("DARKROAST_CACHE")
     if chosen:
         return None if chosen == "off" else Path(chosen, "models")
-    base = (
-        os.environ.get("XDG_CACHE_HOME")
-        or os.environ.get("LOCALAPPDATA")
-        or os.path.expanduser("~/.cache")
-    )
-    return Path(base, "darkroast", "models")
+    return platformdirs.user_cache_path("darkroast", appauthor=False, opinion=False) / "models"
 
 
 def key_of(graph: Graph, *more: object) -> str:
@@ -62,18 +57,17 @@ def _environment() -> list[object]:
         features = next((line for line in cpus if line.startswith(("flags", "Features"))), features)
     here = Path(__file__).parent  # a checkout changes within a version
     sources = sorted([*here.with_name("passes").glob("*.py"), *here.glob("native/*.py")])
-    return [__version__, features, [zlib.crc32(path.read_bytes()) for path in sources]]
+    return [__version__, features, list(map(_digest, sources))]
+
+
+def _digest(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _fingerprint(entry: Path) -> str:
-    lines = []
-    for path in sorted(entry.iterdir()):
-        checksum = 0
-        with open(path, "rb") as file:
-            while path.name != _SEAL and (chunk := file.read(2**20)):
-                checksum = zlib.crc32(chunk, checksum)
-        lines += [f"{path.name} {checksum}"] * (path.name != _SEAL)
-    return "\n".join(lines)
+    paths = sorted(path for path in entry.iterdir() if path.name != _SEAL)
+    return "\n".join(f"{path.name} {_digest(path)}" for path in paths)
 
 
 def find(key: str) -> Path | None:
@@ -111,9 +105,9 @@ def _evict(entries: Iterable[Path]) -> None:
     total = 0
     for count, entry in enumerate(sorted(entries, key=lambda entry: -entry.stat().st_mtime)):
         if entry.name.startswith("."):
-            is_spare = time.time() - entry.stat().st_mtime > _ABANDONED_SECONDS
+            is_unwanted = time.time() - entry.stat().st_mtime > _ABANDONED_SECONDS
         else:
             total += sum(path.stat().st_size for path in entry.iterdir())
-            is_spare = total > LIMIT_BYTES or count >= LIMIT_ENTRIES
-        if is_spare:
+            is_unwanted = total > LIMIT_BYTES or count >= LIMIT_ENTRIES
+        if is_unwanted:
             shutil.rmtree(entry, ignore_errors=True)

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -13,12 +12,8 @@ from darkroast.engines.cores import default_threads
 from darkroast.errors import Error
 from darkroast.graph.core import Array, Graph
 from darkroast.graph.weights import Weights
-from darkroast.passes.activations import cheapen_mish
-from darkroast.passes.folding import fold_affine, fold_constants
-from darkroast.passes.normalising import cheapen_lrn
-from darkroast.passes.pools import cascade_pools
-from darkroast.passes.structure import bind, distinct_outputs, drop_identities
-from darkroast.passes.winograd import use_winograd
+from darkroast.passes.pipelines import for_onnxruntime
+from darkroast.passes.structure import bind
 
 _INLINE_BYTES = 1024
 _MODEL = "model.onnx"
@@ -45,24 +40,14 @@ def open_session(model: bytes | str, options: Any) -> Any:
     return import_onnxruntime().InferenceSession(model, options, ["CPUExecutionProvider"])
 
 
-def optimise(graph: Graph, options: EngineOptions) -> Graph:
-    if options.optimize != "none":
-        graph = fold_affine(fold_constants(drop_identities(graph)))
-        graph = cheapen_lrn(cheapen_mish(cascade_pools(graph)))
-    if options.optimize == "speed":
-        graph = use_winograd(graph)
-    return distinct_outputs(graph)
-
-
 def compile_onnxruntime(
     graph: Graph, weights: Weights, options: EngineOptions, *, cached: bool
 ) -> Runner:
-    graph = bind(graph, weights)
     if options.calibration:
-        return _quantised(graph, options)
+        return _quantised(graph, weights, options)
     if not cached or cache.folder() is None:
-        return _compile(graph, options)
-    key = cache.key_of(graph, options.optimize, import_onnxruntime().__version__)
+        return _compile(graph, weights, options)
+    key = cache.key_of(bind(graph, weights), options.optimize, import_onnxruntime().__version__)
     if entry := cache.find(key):
         settings = session_options(options)
         settings.graph_optimization_level = (
@@ -74,20 +59,20 @@ def compile_onnxruntime(
 
     def write(folder: Path) -> None:
         try:
-            runners.append(_compile(graph, options, folder))
-        except (
-            Exception
-        ) as error:  # such as a full disk; if it is anything else, it comes again below
+            runners.append(_compile(graph, weights, options, folder))
+        except Exception as error:  # such as a full disk; anything else comes again below
             raise OSError from error
 
     cache.store(key, write)
-    return runners[0] if runners else _compile(graph, options)
+    return runners[0] if runners else _compile(graph, weights, options)
 
 
-def _compile(graph: Graph, options: EngineOptions, keep_in: Path | None = None) -> Runner:
+def _compile(
+    graph: Graph, weights: Weights, options: EngineOptions, keep_in: Path | None = None
+) -> Runner:
     from darkroast.graph.serialise import to_onnx
 
-    graph, settings = optimise(graph, options), session_options(options)
+    graph, settings = for_onnxruntime(graph, weights, options.optimize), session_options(options)
     # Large arrays go to the runtime directly: protobuf would copy them twice, and stops at 2 GB.
     large = {
         k: v for k, v in graph.constants.items() if v.nbytes > _INLINE_BYTES and v.dtype.kind == "f"
@@ -105,12 +90,12 @@ def _compile(graph: Graph, options: EngineOptions, keep_in: Path | None = None) 
     )
 
 
-def _quantised(graph: Graph, options: EngineOptions) -> Runner:
+def _quantised(graph: Graph, weights: Weights, options: EngineOptions) -> Runner:
     from darkroast.engines.quantising import quantise
     from darkroast.graph.serialise import to_onnx
 
     assert options.calibration
-    graph = optimise(graph, replace(options, optimize="startup"))
+    graph = for_onnxruntime(graph, weights, "startup")
     model = quantise(to_onnx(graph), options.calibration(graph))
     return SessionRunner(open_session(model.SerializeToString(), session_options(options)), graph)
 

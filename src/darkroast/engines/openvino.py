@@ -12,10 +12,7 @@ from darkroast.engines.cores import usable_cores
 from darkroast.errors import require
 from darkroast.graph.core import Array, Graph
 from darkroast.graph.weights import Weights
-from darkroast.passes.folding import fold_affine, fold_constants
-from darkroast.passes.pools import cascade_pools
-from darkroast.passes.structure import bind, distinct_outputs, drop_identities
-from darkroast.passes.winograd import use_winograd
+from darkroast.passes.pipelines import for_openvino
 
 
 def import_openvino() -> ModuleType:
@@ -34,12 +31,7 @@ def import_openvino() -> ModuleType:
 def compile_openvino(graph: Graph, weights: Weights, options: EngineOptions) -> Runner:
     from darkroast.graph.serialise import to_onnx
 
-    graph = bind(graph, weights)
-    if options.optimize != "none":
-        graph = cascade_pools(fold_affine(fold_constants(drop_identities(graph))))
-    if options.optimize == "speed":
-        graph = use_winograd(graph, batched=True)
-    graph = distinct_outputs(graph)
+    graph = for_openvino(graph, weights, options.optimize)
     return _Request(compile_model(to_onnx(graph).SerializeToString(), options.threads), graph)
 
 

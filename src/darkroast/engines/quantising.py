@@ -15,7 +15,7 @@ _QUANTISED = ("Conv", "Gemm")
 
 
 def quantise(model: Any, samples: Iterable[Mapping[str, Array]]) -> Any:
-    """Quantise the products of an ONNX model. An input that a sample lacks is given zeros."""
+    """Quantise a model's Conv and Gemm nodes. An input that a sample lacks is given zeros."""
     import onnx
     from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
 
@@ -38,9 +38,7 @@ def quantise(model: Any, samples: Iterable[Mapping[str, Array]]) -> Any:
         if any(a.name == "group" and a.i > 1 for a in node.attribute)
     ]
     level = logging.root.manager.disable
-    logging.disable(
-        logging.WARNING
-    )  # it advises, through the root logger, steps that we have taken
+    logging.disable(logging.WARNING)  # it advises steps that we have taken, on the root logger
     try:
         with tempfile.TemporaryDirectory() as folder:
             source, target = Path(folder, "float.onnx"), Path(folder, "int8.onnx")

@@ -134,7 +134,7 @@ class LabelRange:
         return int(outside.argmax()) if outside.any() else None
 
 
-@dataclass
+@dataclass(eq=False)  # so that it can be a cache's key
 class Graph:
     nodes: list[Node] = field(default_factory=list)
     types: dict[str, TensorType] = field(default_factory=dict)

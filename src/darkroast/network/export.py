@@ -21,12 +21,9 @@ from darkroast.graph.serialise import to_half_precision, to_onnx, validate
 from darkroast.network.pictures import box_heads
 from darkroast.network.session import Session, Shapes
 from darkroast.network.verification import TOLERANCE, MismatchError, largest_error, sample_inputs
-from darkroast.passes.folding import fold_affine, fold_constants
+from darkroast.passes.pipelines import frozen
 from darkroast.passes.structure import (
-    bind,
     distinct_outputs,
-    drop_gradients,
-    drop_identities,
     prune,
 )
 
@@ -250,10 +247,7 @@ def _in_full_precision(graph: Graph) -> list[str]:
 
 
 def _serialised(session: Session, graph: Graph, *, fold: bool = False) -> Any:
-    graph = distinct_outputs(
-        fold_constants(drop_identities(drop_gradients(bind(prune(graph), session.weights))))
-    )
-    graph = fold_affine(graph) if fold else graph
+    graph = distinct_outputs(frozen(prune(graph), session.weights, fold=fold))
     taken = {*graph.inputs, *graph.types}
     names = {value: name for name, value in graph.inputs.items()}
     for name, value in graph.outputs.items():

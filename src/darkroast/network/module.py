@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -9,11 +10,12 @@ from torch import Tensor, nn
 
 from darkroast import files
 from darkroast.engines.pytorch.interpreter import Interpreter
-from darkroast.engines.pytorch.runner import optimise, to_array
+from darkroast.engines.pytorch.runner import to_array
 from darkroast.errors import Error
 from darkroast.graph.core import Array, Graph
 from darkroast.graph.weights import Weights
-from darkroast.network.session import Recent, Session
+from darkroast.network.session import Session
+from darkroast.passes.pipelines import for_training
 from darkroast.passes.structure import select
 
 
@@ -30,7 +32,7 @@ class Module(nn.Module):
         # This session only builds graphs: the values are the module's own.
         self._session = Session(session.definition, Weights(0), session.options)
         self._attributes = _attribute_names(session.graph)
-        self._interpreters: Recent[tuple[Interpreter, Graph, dict[str, str]]] = Recent(16)
+        self._interpreters = lru_cache(16)(_compile)
         self._states: dict[str, Tensor] = {}
         for key, param in session.graph.params.items():
             tensor = torch.tensor(session.weights[key], device=session.options.device)
@@ -59,10 +61,13 @@ class Module(nn.Module):
         like = next(iter(inputs.values()))
         dtype = next(self.parameters(), like).dtype
         shapes = {name: tuple(tensor.shape) for name, tensor in inputs.items()}
-        key = (*shapes.items(), self.training, tuple(outputs or ()), like.device, dtype)
-        interpreter, graph, wanted = self._interpreters.get(
-            key, lambda: self._compile(shapes, outputs, like.device, dtype)
+        session = self._session
+        graph = session.graph_for(shapes, training=self.training)
+        given = [graph.inputs[name] for name in shapes]
+        wanted = (
+            session.values_named(graph, outputs) if outputs else session.outputs_for(graph, given)
         )
+        interpreter = self._interpreters(graph, tuple(wanted.values()), like.device, dtype)
         feeds = {key: getattr(self, name) for key, name in self._attributes.items()}
         feeds |= {graph.inputs[name]: tensor.to(dtype) for name, tensor in inputs.items()}
         for state in graph.states:
@@ -75,21 +80,12 @@ class Module(nn.Module):
         self._states = {state.initial: values[state.final].detach() for state in graph.states}
         return {name: values[value] for name, value in wanted.items()}
 
-    def _compile(
-        self,
-        shapes: Mapping[str, tuple[int, ...]],
-        outputs: list[str] | None,
-        device: torch.device,
-        dtype: torch.dtype,
-    ) -> tuple[Interpreter, Graph, dict[str, str]]:
-        session = self._session
-        graph = session.graph_for(shapes, training=self.training)
-        given = [graph.inputs[name] for name in shapes]
-        wanted = (
-            session.values_named(graph, outputs) if outputs else session.outputs_for(graph, given)
-        )
-        part = select(graph, [*wanted.values(), *(state.final for state in graph.states)])
-        return Interpreter(optimise(part), device, dtype), graph, wanted
+
+def _compile(
+    graph: Graph, wanted: tuple[str, ...], device: torch.device, dtype: torch.dtype
+) -> Interpreter:
+    part = select(graph, [*wanted, *(state.final for state in graph.states)])
+    return Interpreter(for_training(part), device, dtype)
 
 
 def arrays_of(module: nn.Module, graph: Graph) -> dict[str, Array]:

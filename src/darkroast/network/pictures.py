@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -89,15 +88,17 @@ def box_heads(graph: Graph) -> list[BoxHead]:
     return [head for head in graph.heads if isinstance(head, BoxHead)]
 
 
+def _detectors(graph: Graph) -> list[BoxHead | RowsHead]:
+    return [head for head in graph.heads if isinstance(head, BoxHead | RowsHead)]
+
+
 def is_detector(session: Session) -> bool:
-    return any(isinstance(head, BoxHead | RowsHead) for head in session.graph.heads)
+    return bool(_detectors(session.graph))
 
 
 def class_count(session: Session) -> int:
-    if is_detector(session):
-        return max(
-            head.classes for head in session.graph.heads if isinstance(head, BoxHead | RowsHead)
-        )
+    if heads := _detectors(session.graph):
+        return max(head.classes for head in heads)
     graph = _with_scores(session, session.graph)
     return graph.shape(graph.outputs["scores"])[1]
 
@@ -151,9 +152,7 @@ def _boxes_of_heads(
 ) -> list[Array]:
     """Each detection's picture, corners as fractions of the source, score and class."""
     head = box_heads(graph)[-1]
-    graph = session.derived(
-        ("candidates", len(batch), batch[0].size), lambda: _with_candidates(graph)
-    )
+    graph = session.derived(_with_candidates, graph)
     feeds = {**feeds, graph.inputs[_THRESHOLD]: np.array(threshold, np.float32)}
     values = session.run(
         graph, graph.outputs.values(), feeds, on_device=session.options.device != "cpu"
@@ -200,7 +199,11 @@ def _boxes_of_rows(
 
 def _with_scores(session: Session, graph: Graph) -> Graph:
     """A graph whose one output is each class's score."""
-    outputs = set(session.outputs_for(graph, [graph.inputs[picture_input(session)[0]]]).values())
+    outputs = session.outputs_for(graph, [graph.inputs[picture_input(session)[0]]]).values()
+    return session.derived(_scores_among, graph, frozenset(outputs), session.definition.path)
+
+
+def _scores_among(graph: Graph, outputs: frozenset[str], path: str) -> Graph:
     ends = [
         (layer.role, p.value) for layer in graph.layers for p in layer.outputs if p.value in outputs
     ]
@@ -212,10 +215,10 @@ def _with_scores(session: Session, graph: Graph) -> Graph:
             or [v for _, v in ends]
         )[-1]
     )
-    if y.rank < 2 or any(example(size) != 1 for size in y.shape[2:]) or is_detector(session):
+    if y.rank < 2 or any(example(size) != 1 for size in y.shape[2:]) or _detectors(graph):
         raise Error(
             f"gives {describe(y.shape)}, not one score for each class",
-            where=session.definition.path,
+            where=path,
             hint="use detect for a detector, and forward for any other network",
         )
     scores = emit.softmax(emit.flatten(y), 1) if y.name in logits else emit.flatten(y)
@@ -231,10 +234,8 @@ def classify_all(
 ) -> Iterator[Classification]:
     if top < 1:
         raise Error(f"top is {top}, but must be at least 1")
-    for base, feeds, batch in _batches(session, prepared):
-        graph = session.derived(
-            ("scores", len(batch), batch[0].size), partial(_with_scores, session, base)
-        )
+    for base, feeds, _ in _batches(session, prepared):
+        graph = _with_scores(session, base)
         for scores in session.run(graph, graph.outputs.values(), feeds)[graph.outputs["scores"]]:
             best = np.argsort(-scores, kind="stable")[:top]
             yield Classification(best, scores[best], _names(session, best))

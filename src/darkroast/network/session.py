@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from typing import Any, Generic, TypeAlias, TypeVar
+from functools import cached_property, lru_cache, partial
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -24,27 +23,8 @@ from darkroast.network.definition import Definition
 from darkroast.passes.structure import select
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
-Item = TypeVar("Item")
 
 _KEPT_BYTES = 2**29  # compiled models each hold a copy of the weights
-
-
-class Recent(Generic[Item]):
-    """The few items that were last used."""
-
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self._items: OrderedDict[Hashable, Item] = OrderedDict()
-
-    def get(self, key: Hashable, make: Callable[[], Item]) -> Item:
-        item = self._items.pop(key) if key in self._items else make()
-        self._items[key] = item
-        while len(self._items) > self._capacity:
-            self._items.popitem(last=False)
-        return item
-
-    def clear(self) -> None:
-        self._items.clear()
 
 
 @dataclass
@@ -61,11 +41,14 @@ class Session:
         self.pictures = PictureOptions()
         self.states: dict[str, Any] = {}
         self.shard = Shard(weights.seed)
-        self._graphs: Recent[Graph] = Recent(48)
+        # The caches do not refer to the session, so that dropping it frees its memory at once.
+        self._graphs = lru_cache(48)(partial(_build, definition, weights))
+        self._derived = lru_cache(48)(_derive)
         self.graph = self.graph_for(definition.input_shapes)
         definition.report()
         stored = 4 * sum(param.size for param in self.graph.params.values())
-        self._runners: Recent[Runner] = Recent(min(max(_KEPT_BYTES // (stored + 1), 2), 32))
+        kept = min(max(_KEPT_BYTES // (stored + 1), 2), 32)
+        self._runners = lru_cache(kept)(partial(_compile, definition, weights))
         self._compiled_version = weights.version
         self._file_version: int | None = None
 
@@ -79,32 +62,11 @@ class Session:
             if tops and tops[0] in shapes:
                 complete |= {top: (shapes[tops[0]][0], *complete[top][1:]) for top in tops}
         complete |= shapes
-        return self._graphs.get(
-            (*complete.values(), training, deltas), lambda: self._build(complete, training, deltas)
-        )
+        return self._graphs(tuple(complete.items()), training, deltas)
 
-    def derived(self, key: Hashable, make: Callable[[], Graph]) -> Graph:
-        """A graph made from another, kept like those built from the definition."""
-        return self._graphs.get(key, make)
-
-    def _build(self, shapes: Shapes, training: bool, deltas: bool) -> Graph:
-        graph = self.definition.build(shapes, training=training, deltas=deltas)
-        self.weights.declare(graph.params)
-        for layer in graph.layers:
-            for key in layer.params:
-                if (have := self.weights.params[key]).size != graph.params[key].size:
-                    raise Error(
-                        f"layer {layer.name} has weights of {describe(have.shape)}, but an input "
-                        "of "
-                        f"{some(map(describe, shapes.values()))} needs "
-                        f"{describe(graph.params[key].shape)}",
-                        where=layer.place,
-                        hint=(
-                            "this network takes "
-                            f"{some(map(describe, self.definition.input_shapes.values()))}"
-                        ),
-                    )
-        return graph
+    def derived(self, make: Callable[..., Graph], graph: Graph, *arguments: Hashable) -> Graph:
+        """`make(graph, *arguments)`, kept like the graphs built from the definition."""
+        return self._derived(make, graph, *arguments)
 
     @property
     def data_tops(self) -> list[Sequence[str]]:
@@ -271,49 +233,62 @@ class Session:
         if not (wanted := tuple(dict.fromkeys(wanted))):
             return {}
         if self._compiled_version != self.weights.version and self.options.engine != "torch":
-            self._runners.clear()
-        runner = self._runners.get(
-            (_Identity(graph), wanted, tuple(feeds), plain),
-            lambda: self._compile(graph, wanted, feeds, plain),
+            self._runners.cache_clear()
+        options = (
+            replace(self.options, optimize="none", calibration=None) if plain else self.options
         )
+        cache = not plain and self._file_version == self.weights.version
+        runner = self._runners(graph, wanted, tuple(feeds), options, cache)
         call = getattr(runner, "on_device", runner) if on_device else runner
         self._compiled_version = self.weights.version
         results: dict[str, Any] = call({**self.states_for(graph), **feeds})
         self.states |= {s.initial: results[s.final] for s in graph.states if s.final in results}
         return results
 
-    def _compile(
-        self, graph: Graph, wanted: Sequence[str], fed: Collection[str], plain: bool
-    ) -> Runner:
-        used = select(graph, wanted, fed).inputs
-        part = select(graph, [*wanted, *(s.final for s in graph.states if s.initial in used)], fed)
-        if absent := [
-            name for name, value in graph.inputs.items() if value in used and value not in fed
-        ]:
-            raise Error(
-                f"needs the input {some(absent)}, which was not given",
-                where=self.definition.path,
-                hint="pass a dict with an array for each input",
-            )
-        options = (
-            replace(self.options, optimize="none", calibration=None) if plain else self.options
+
+def _build(
+    definition: Definition,
+    weights: Weights,
+    inputs: Iterable[tuple[str, tuple[int, ...]]],
+    training: bool,
+    deltas: bool,
+) -> Graph:
+    shapes = dict(inputs)
+    graph = definition.build(shapes, training=training, deltas=deltas)
+    weights.declare(graph.params)
+    for layer in graph.layers:
+        for key in layer.params:
+            if (have := weights.params[key]).size != (need := graph.params[key]).size:
+                declared = definition.input_shapes.values()
+                raise Error(
+                    f"layer {layer.name} has weights of {describe(have.shape)}, but an input of "
+                    f"{some(map(describe, shapes.values()))} needs {describe(need.shape)}",
+                    where=layer.place,
+                    hint=f"this network takes {some(map(describe, declared))}",
+                )
+    return graph
+
+
+def _derive(make: Callable[..., Graph], graph: Graph, *arguments: Hashable) -> Graph:
+    return make(graph, *arguments)
+
+
+def _compile(
+    definition: Definition,
+    weights: Weights,
+    graph: Graph,
+    wanted: Sequence[str],
+    fed: Collection[str],
+    options: EngineOptions,
+    cache: bool,
+) -> Runner:
+    used = select(graph, wanted, fed).inputs
+    part = select(graph, [*wanted, *(s.final for s in graph.states if s.initial in used)], fed)
+    absent = [name for name, value in graph.inputs.items() if value in used and value not in fed]
+    if absent:
+        raise Error(
+            f"needs the input {some(absent)}, which was not given",
+            where=definition.path,
+            hint="pass a dict with an array for each input",
         )
-        return prepare(
-            part,
-            self.weights,
-            options,
-            cache=not plain and self._file_version == self.weights.version,
-        )
-
-
-@dataclass(frozen=True)
-class _Identity:
-    """A key that stands for one object, and keeps it alive so that its id is not used again."""
-
-    target: object
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and self.target is other.target
-
-    def __hash__(self) -> int:
-        return id(self.target)
+    return prepare(part, weights, options, cache=cache)

@@ -62,12 +62,12 @@ def _backward_seconds(
 
     from darkroast.engines.pytorch.devices import find_device
     from darkroast.engines.pytorch.interpreter import Interpreter
-    from darkroast.engines.pytorch.runner import optimise
+    from darkroast.passes.pipelines import for_training
 
     if not layer.inputs:
         return 0.0
     device = find_device(session.options.device)
-    part = optimise(
+    part = for_training(
         select(graph, [port.value for port in layer.outputs], [port.value for port in layer.inputs])
     )
     arrays = {

@@ -41,7 +41,7 @@ def fold_constants(graph: Graph) -> Graph:
 
 
 class Affine(NamedTuple):
-    """`value` is a product, without its bias, times `scale` plus `shift`. `nodes` did that."""
+    """`value` is a Conv or Gemm, without its bias, times `scale` plus `shift`. `nodes` did that."""
 
     scale: Array
     shift: Array
@@ -49,12 +49,12 @@ class Affine(NamedTuple):
     nodes: list[Node]
 
 
-def affine_after(graph: Graph, uses: Mapping[str, list[Node | None]], product: Node) -> Affine:
-    """A product's bias, with the batch norm and any other scale and shift by channel after it."""
-    value, nodes = product.outputs[0], []
+def affine_after(graph: Graph, uses: Mapping[str, list[Node | None]], linear: Node) -> Affine:
+    """A Conv's or Gemm's bias, with the batch norm and other scales and shifts after it."""
+    value, nodes = linear.outputs[0], []
     channels = graph.shape(value)[1]
     scale = np.ones(channels)
-    shift = graph.constants[product.inputs[2]] if len(product.inputs) > 2 else np.zeros(channels)
+    shift = graph.constants[linear.inputs[2]] if len(linear.inputs) > 2 else np.zeros(channels)
     while len(uses[value]) == 1 and (reader := uses[value][0]):
         if (affine := channel_affine(graph, reader, value)) is None:
             break
@@ -65,7 +65,7 @@ def affine_after(graph: Graph, uses: Mapping[str, list[Node | None]], product: N
 
 
 def fold_affine(graph: Graph) -> Graph:
-    """Fold each scale and shift by channel into the product before it."""
+    """Fold each scale and shift by channel into the Conv or Gemm before it."""
     net = Builder(graph)
     uses, constants = readers(graph), graph.constants
     absorbed: set[int] = set()

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from darkroast.graph.core import Array, Graph, Layer
 from darkroast.graph.weights import Weights
-from darkroast.passes.folding import fold_affine, fold_constants
-from darkroast.passes.structure import bind, drop_identities, select
+from darkroast.passes.pipelines import frozen
+from darkroast.passes.structure import select
 
 
 @dataclass(frozen=True)
@@ -41,11 +41,7 @@ def folded_layers(graph: Graph, weights: Weights) -> dict[str, Folded]:
                 absorbed.append(after[0])
                 end = value = after[0].outputs[0].value
         if end:
-            part = fold_affine(
-                fold_constants(
-                    drop_identities(bind(select(graph, [end], [layer.inputs[0].value]), weights))
-                )
-            )
+            part = frozen(select(graph, [end], [layer.inputs[0].value]), weights)
             *before, product = part.nodes
             if (
                 product.op in ("Conv", "Gemm")

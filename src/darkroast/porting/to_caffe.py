@@ -17,8 +17,8 @@ from darkroast.graph.weights import Weights
 from darkroast.network.pictures import box_heads
 from darkroast.network.session import Session
 from darkroast.network.verification import largest_error, sample_inputs
-from darkroast.passes.folding import fold_affine, fold_constants
-from darkroast.passes.structure import bind, drop_gradients, drop_identities, prune
+from darkroast.passes.pipelines import frozen
+from darkroast.passes.structure import prune
 from darkroast.porting.folding import folded_layers
 from darkroast.porting.stock_layers import StockNet
 
@@ -43,12 +43,7 @@ def convert_to_caffe(
         outputs = {
             head.layer: graph.layers[int(head.layer)].inputs[0].value for head in box_heads(graph)
         } or graph.outputs
-        part = fold_constants(
-            drop_identities(
-                drop_gradients(bind(prune(replace(graph, outputs=outputs)), session.weights))
-            )
-        )
-        part = fold_affine(part) if fold else part
+        part = frozen(prune(replace(graph, outputs=outputs)), session.weights, fold=fold)
         stock = StockNet(part, Path(session.definition.path).stem)
         net, blobs, shapes = (
             stock.message,

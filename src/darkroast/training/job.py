@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,11 @@ from torch import Tensor
 from darkroast.data.prefetch import Stream
 from darkroast.engines.pytorch.devices import exact_float32, find_device
 from darkroast.engines.pytorch.interpreter import Interpreter
-from darkroast.engines.pytorch.runner import Tensors, optimise, to_array, to_tensor
+from darkroast.engines.pytorch.runner import Tensors, to_array, to_tensor
 from darkroast.engines.pytorch.training_ops import seeded
 from darkroast.graph.core import PROGRESS, Graph, Layer
-from darkroast.network.session import Recent, Session
+from darkroast.network.session import Session
+from darkroast.passes.pipelines import for_training
 from darkroast.passes.structure import select
 from darkroast.solver import events
 
@@ -41,7 +43,7 @@ class Job(ABC):
         self.tensors = Tensors.of(session.weights, self.device).take(session.graph.params)
         self.test_sessions: list[Session] = []
         self._max_iter, self._mixed_precision = max_iter, mixed_precision
-        self._interpreters: Recent[tuple[Graph, Interpreter]] = Recent(32)
+        self._interpreters = lru_cache(32)(self._compile)
         self._batches: list[Batch] = []  # of the current iteration
         self._values: dict[str, Tensor] = {}  # of the last pass
         self._iteration = 0
@@ -97,9 +99,7 @@ class Job(ABC):
     def _forward(self, index: int, observe: bool) -> dict[str, Tensor]:
         batch, shard = self._batches[index], self.session.shard
         graph = batch.graph
-        _, interpreter = self._interpreters.get(
-            (id(graph), observe), lambda: (graph, self._compile(graph, observe))
-        )
+        interpreter = self._interpreters(graph, observe)
         feeds = {**self.session.states_for(graph), **batch.feeds}
         if PROGRESS in graph.constants:
             feeds[PROGRESS] = np.array((self._iteration + 1) / max(self._max_iter, 1), np.float32)
@@ -128,7 +128,7 @@ class Job(ABC):
                 self.device,
             )
         return Interpreter(
-            optimise(
+            for_training(
                 select(graph, wanted),
                 winograd=self.device.type == "cpu" and not self._mixed_precision,
             ),

@@ -114,9 +114,7 @@ class Net(StandIn):
             [str(asked or self._parts[-1].name)] if is_one else [str(name) for name in asked or ()]
         )
         base, feeds = session.setting(self._inputs)
-        graph = session.derived(
-            ("dnn", *map(np.shape, feeds.values()), *names), lambda: self._with_outputs(base, names)
-        )
+        graph = session.derived(self._with_outputs, base, tuple(names))
         values = session.run(graph, graph.outputs.values(), feeds)
         results = tuple(self._laid_out(name, values[graph.outputs[name]]) for name in names)
         self._nanoseconds = time.perf_counter_ns() - start

@@ -14,11 +14,9 @@ from darkroast.engines.native.plan import Plan
 from darkroast.engines.onnxruntime import compile_onnxruntime
 from darkroast.graph.core import Array, Graph
 from darkroast.graph.weights import Weights
-from darkroast.passes.activations import fuse_mish, spell_out_mish
-from darkroast.passes.folding import fold_constants
-from darkroast.passes.normalising import cheapen_lrn
-from darkroast.passes.pools import cascade_pools
-from darkroast.passes.structure import bind, distinct_outputs, drop_identities, readers, select
+from darkroast.passes.activations import spell_out_mish
+from darkroast.passes.pipelines import for_native
+from darkroast.passes.structure import readers, select
 
 _FLOPS_PER_WAKING = 10_000_000  # of a thread
 _FLOPS_PER_MOVE = 700  # of a value to or from NHWC, which then adds at most a quarter
@@ -32,8 +30,7 @@ class Stage:
 
 def split(graph: Graph, weights: Weights) -> tuple[list[Stage], dict[str, str]]:
     """The stages, and the value behind each of the graph's outputs."""
-    graph = fold_constants(drop_identities(bind(graph, weights)))
-    graph = distinct_outputs(fuse_mish(cheapen_lrn(cascade_pools(graph))))
+    graph = for_native(graph, weights)
     return list(_stages(graph)), graph.outputs
 
 

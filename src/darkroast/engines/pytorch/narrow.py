@@ -82,9 +82,7 @@ class NarrowBatchNorm(torch.autograd.Function):
 
 
 class Pointwise(torch.autograd.Function):
-    """A 1x1 convolution on oneDNN. On one thread PyTorch picks a matrix product that is far
-    slower.
-    """
+    """A 1x1 convolution on oneDNN. On one thread PyTorch picks a far slower GEMM."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
@@ -99,7 +97,7 @@ class Pointwise(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             transposed = weights.transpose(0, 1).contiguous()
             of_x = torch.mkldnn_convolution(gradient, transposed, None, (0, 0), (1, 1), (1, 1), 1)
-        if ctx.needs_input_grad[1]:  # the product is fastest with the narrower side first
+        if ctx.needs_input_grad[1]:  # the GEMM is fastest with the narrower side first
             a, b = _rows(gradient), _rows(x)
             of_weights = (a.T @ b if a.shape[1] <= b.shape[1] else (b.T @ a).T).reshape(
                 weights.shape

@@ -11,9 +11,7 @@ from darkroast.engines.pytorch.devices import exact_float32, find_device
 from darkroast.engines.pytorch.interpreter import Interpreter
 from darkroast.graph.core import Array, Graph
 from darkroast.graph.weights import Weights
-from darkroast.passes.activations import fuse_mish, rectify_in_place
-from darkroast.passes.structure import drop_identities
-from darkroast.passes.winograd import use_winograd
+from darkroast.passes.pipelines import for_training
 
 
 class Tensors:
@@ -62,11 +60,6 @@ def changes_weights(graph: Graph) -> bool:
     return any(node.op == "TrainingBatchNorm" for node in graph.all_nodes())
 
 
-def optimise(graph: Graph, *, winograd: bool = False) -> Graph:
-    graph = rectify_in_place(fuse_mish(drop_identities(graph)))
-    return use_winograd(graph, batched=True) if winograd else graph
-
-
 class TorchRunner:
     """It reads the live tensors, so unlike a compiled model it never goes stale."""
 
@@ -74,16 +67,18 @@ class TorchRunner:
         if options.threads:
             torch.set_num_threads(options.threads)
         self._device = find_device(options.device)
-        self._program = Interpreter(
-            graph if options.optimize == "none" else optimise(graph), self._device
+        self._interpreter = Interpreter(
+            graph if options.optimize == "none" else for_training(graph), self._device
         )
         self._params = Tensors.of(weights, self._device).take(graph.params)
         self._changed = weights if changes_weights(graph) else None
 
     def on_device(self, feeds: Mapping[str, Array | Tensor]) -> dict[str, Tensor]:
-        inputs = {name: to_tensor(feeds[name], self._device) for name in self._program.graph.inputs}
+        inputs = {
+            name: to_tensor(feeds[name], self._device) for name in self._interpreter.graph.inputs
+        }
         with torch.no_grad(), exact_float32(self._device):
-            results = self._program({**self._params, **inputs})
+            results = self._interpreter({**self._params, **inputs})
         if self._changed:
             self._changed.touch()
         return results

@@ -1,0 +1,42 @@
+"""The passes in their order, once for each purpose. `optimize` is `EngineOptions.optimize`."""
+
+from darkroast.graph.core import Graph
+from darkroast.graph.weights import Weights
+from darkroast.passes.activations import cheapen_mish, fuse_mish, rectify_in_place
+from darkroast.passes.folding import fold_affine, fold_constants
+from darkroast.passes.normalising import cheapen_lrn
+from darkroast.passes.pools import cascade_pools
+from darkroast.passes.structure import bind, distinct_outputs, drop_gradients, drop_identities
+from darkroast.passes.winograd import use_winograd
+
+
+def frozen(graph: Graph, weights: Weights, *, fold: bool = True) -> Graph:
+    """The weights as constants, for an export or an engine. `fold` folds in the batch norms."""
+    graph = fold_constants(drop_identities(bind(drop_gradients(graph), weights)))
+    return fold_affine(graph) if fold else graph
+
+
+def for_native(graph: Graph, weights: Weights) -> Graph:
+    """The kernels fold the batch norms themselves, as they pack the weights."""
+    graph = cascade_pools(frozen(graph, weights, fold=False))
+    return distinct_outputs(fuse_mish(cheapen_lrn(graph)))
+
+
+def for_onnxruntime(graph: Graph, weights: Weights, optimize: str) -> Graph:
+    if optimize == "none":
+        return distinct_outputs(bind(graph, weights))
+    graph = cheapen_lrn(cheapen_mish(cascade_pools(frozen(graph, weights))))
+    return distinct_outputs(use_winograd(graph) if optimize == "speed" else graph)
+
+
+def for_openvino(graph: Graph, weights: Weights, optimize: str) -> Graph:
+    if optimize == "none":
+        return distinct_outputs(bind(graph, weights))
+    graph = cascade_pools(frozen(graph, weights))
+    return distinct_outputs(use_winograd(graph, batched=True) if optimize == "speed" else graph)
+
+
+def for_training(graph: Graph, *, winograd: bool = False) -> Graph:
+    """For PyTorch, with the parameters left as they are."""
+    graph = rectify_in_place(fuse_mish(drop_identities(graph)))
+    return use_winograd(graph, batched=True) if winograd else graph
