@@ -8,6 +8,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # each worker gets a core, not all of t
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
 @pytest.fixture(autouse=True)
 def scratch(tmp_path, monkeypatch):
     """Every test runs in a folder of its own, with a cache of its own."""

@@ -12,7 +12,6 @@ from unittest import mock
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 
 import darkroast
@@ -20,7 +19,7 @@ from darkroast.cli import main
 from darkroast.engines.native import unsupported_reason
 
 REFERENCE = Path(__file__).parent / "reference"
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_gpu = pytest.mark.cuda
 needs_native = pytest.mark.skipif(
     bool(unsupported_reason()), reason=f"the native engine: {unsupported_reason()}"
 )
