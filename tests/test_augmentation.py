@@ -7,9 +7,9 @@ import pytest
 from PIL import Image
 from support import assert_close
 
+from darkroast.data.augmentation import Augmentation
 from darkroast.data.batches import PictureBatches
 from darkroast.data.distortions import shift_hsv
-from darkroast.data.options import Augmentation
 from darkroast.data.samples import Sample
 from darkroast.data.shard import Shard
 

@@ -92,9 +92,9 @@ def check(
 
     cfg, data = _sort_files(paths or [], data)
     dataset = check_project(data, cfg, weights)
-    findings, balance = (
+    findings, counts = (
         dataset.findings,
-        {split: dataset.balance(split) for split in dataset.splits},
+        {split: dataset.class_counts(split) for split in dataset.splits},
     )
     if out and (sheet := dataset.sheet()):
         save_picture(sheet, path := os.path.join(out, "labels.jpg"))
@@ -104,7 +104,7 @@ def check(
             {
                 "pictures": {split: len(samples) for split, samples in dataset.splits.items()},
                 "classes": [
-                    {"name": name, **{s: n[i] for s, n in balance.items()}}
+                    {"name": name, **{s: n[i] for s, n in counts.items()}}
                     for i, name in enumerate(dataset.names)
                 ],
                 "problems": [
@@ -115,10 +115,10 @@ def check(
         )
     else:
         rows = [
-            *zip(dataset.names, *balance.values()),
+            *zip(dataset.names, *counts.values()),
             ["(pictures)", *map(len, dataset.splits.values())],
         ]
-        output.print_table(["class", *(f">{split}" for split in balance)], rows)
+        output.print_table(["class", *(f">{split}" for split in counts)], rows)
         for kind in findings:
             output.result(
                 f"\n{'error' if kind.is_fatal else 'warning'}: {findings.describe(kind)}\n  hint: "

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import accumulate
 
 from darkroast.darknet.text import Section
-from darkroast.data.options import Augmentation
+from darkroast.data.augmentation import Augmentation
 from darkroast.solver.schedules import Schedule
 from darkroast.solver.settings import Settings
 

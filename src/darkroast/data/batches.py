@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from darkroast.data.augmentation import Augmentation
 from darkroast.data.classifier_views import classifier_example
 from darkroast.data.detector_views import detector_example
 from darkroast.data.distortions import random_scale
-from darkroast.data.options import Augmentation
 from darkroast.data.samples import Sample
 from darkroast.data.shard import Shard
 from darkroast.errors import Error

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from darkroast.data import distortions
-from darkroast.data.options import Augmentation
+from darkroast.data.augmentation import Augmentation
 from darkroast.data.samples import Sample
 from darkroast.graph.core import Array
 from darkroast.images.fitting import Size

@@ -23,7 +23,7 @@ class Dataset:
     is_detection: bool
     findings: Findings
 
-    def balance(self, split: str) -> Array:
+    def class_counts(self, split: str) -> Array:
         """The count of each class's boxes, or of its pictures."""
         samples = self.splits[split]
         labels = [s.boxes[:, 4] if self.is_detection else [s.label] for s in samples]

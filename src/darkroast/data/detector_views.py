@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from darkroast.data import distortions
-from darkroast.data.options import Augmentation
+from darkroast.data.augmentation import Augmentation
 from darkroast.data.samples import Sample
 from darkroast.detection.boxes import from_corners, to_corners
 from darkroast.graph.core import Array

@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image, ImageFilter
 
-from darkroast.data.options import Augmentation
+from darkroast.data.augmentation import Augmentation
 from darkroast.graph.core import Array
 
 

@@ -35,7 +35,7 @@ def _inspect_all(samples: Sequence[Sample], workers: int) -> Iterator[tuple[byte
             yield from results
 
 
-def usable(
+def drop_unreadable(
     sets: Sequence[Sequence[Sample]], findings: Findings, workers: int
 ) -> list[list[Sample]]:
     """Each set without its unreadable pictures."""

@@ -8,7 +8,7 @@ from darkroast.darknet.definition import DarknetDefinition
 from darkroast.data import findings as found
 from darkroast.data.dataset import Dataset
 from darkroast.data.findings import Findings
-from darkroast.data.inspection import usable
+from darkroast.data.inspection import drop_unreadable
 from darkroast.data.samples import read_classification_set, read_detection_set
 from darkroast.engines import EngineOptions
 from darkroast.engines.cores import usable_cores
@@ -55,7 +55,7 @@ def read_dataset(
             names or labels,
         )
     if open_pictures:
-        sets = usable(sets, findings, min(usable_cores(), 8))
+        sets = drop_unreadable(sets, findings, min(usable_cores(), 8))
     if not classes:
         highest = max(
             (int(s.boxes[:, 4].max(initial=s.label)) for samples in sets for s in samples),

@@ -64,16 +64,16 @@ def _class_changes(definition: DarknetDefinition, classes: int) -> list[Change]:
             assert isinstance(head, YoloHead)
             width = len(head.mask) * (head.box_entries + 1 + classes)
         changes += [
-            _last_product(sections[:index], width),
+            _resize_last_layer(sections[:index], width),
             Change(sections[index], "classes", str(classes)),
         ]
         changes += [
             Change(sections[index], key, None) for key in ("counters_per_class", "map", "tree")
         ]
-    return changes if heads else [_last_product(sections, classes)]
+    return changes if heads else [_resize_last_layer(sections, classes)]
 
 
-def _last_product(sections: Sequence[Section], width: int) -> Change:
+def _resize_last_layer(sections: Sequence[Section], width: int) -> Change:
     for section in reversed(sections):
         if section.name.lower().startswith(("conv", "conn")):
             return Change(
