@@ -22,6 +22,8 @@ class DataFile:
     results: str = "results"
     protocol: str = "voc"  # of the files that Darknet's `valid` writes
     top: int | None = None
+    save_every: int | None = None  # iterations between numbered checkpoints
+    save_last_every: int | None = None
 
     def names(self, classes: int = 0) -> list[str] | None:
         if path := self.names_path or self.labels_path:
@@ -70,8 +72,7 @@ def read_data_file(source: files.PathLike) -> DataFile:
             where=others[0].place,
             hint="check the order of the arguments",
         )
-    section.accept("map", "saveweights", "savelast", "leaves", "topk")
-    section.unsupported("difficult")
+    section.unsupported("difficult", "map", "leaves")
     data = DataFile(
         path,
         train=section.path("train"),
@@ -82,7 +83,9 @@ def read_data_file(source: files.PathLike) -> DataFile:
         backup=_folder(section, "backup"),
         results=_folder(section, "results"),
         protocol=section.text("eval") or "voc",
-        top=section.int("top", 0) or None,
+        top=section.int("top", 0, least=0) or None,
+        save_every=section.int("saveweights", 0, least=0) or None,
+        save_last_every=section.int("savelast", 0, least=0) or None,
     )
     section.report()
     return data
