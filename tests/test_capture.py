@@ -45,7 +45,7 @@ def test_a_replay_follows_its_inputs_state_and_generator(device):
         lambda x: x if x.any() else -x,
         lambda x: x + torch.tensor([1.0, 2.0]),
         lambda x: x + x.new_tensor(1),
-        lambda x: x.__setitem__(x.long(), 0),
+        lambda x: x.__setitem__(x.long(), 0) or x,
         lambda x: x[[0, 1]],
         lambda x: x[x > 0],
         lambda x: x.nonzero(),
