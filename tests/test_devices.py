@@ -45,7 +45,7 @@ def test_a_training_pass_needs_no_value_from_the_device(case):
 def test_the_losses_without_their_cpu_shortcut(case, monkeypatch):
     recorded = case.open()
     expected = list(head_results(case, recorded, torch.device("cpu")))
-    monkeypatch.setattr("darkroast.losses.places.compact", lambda wanted, *columns: list(columns))
+    monkeypatch.setattr("darkroast.losses.matching.compact", lambda wanted, *columns: list(columns))
     for got, wanted in zip(
         head_results(case, recorded, torch.device("cpu")), expected, strict=True
     ):
@@ -56,7 +56,7 @@ def test_the_losses_without_their_cpu_shortcut(case, monkeypatch):
 @pytest.mark.parametrize("case", cases("paddle", "yolo_loss"))
 def test_paddles_loss_as_on_a_device(case, monkeypatch):
     recorded = case.open()
-    monkeypatch.setattr("darkroast.losses.places.compact", lambda wanted, *columns: list(columns))
+    monkeypatch.setattr("darkroast.losses.matching.compact", lambda wanted, *columns: list(columns))
     for device in (META, torch.device("cpu")):
         inputs = {
             k: torch.tensor(recorded[k], device=device)

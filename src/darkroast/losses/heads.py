@@ -9,8 +9,8 @@ from darkroast.errors import Error
 from darkroast.graph.dims import describe
 from darkroast.graph.heads import CostHead, GridHead, Head, RegionHead, YoloHead
 from darkroast.losses.costs import cost_delta
+from darkroast.losses.matching import GroundTruth
 from darkroast.losses.paddle import PaddleOptions, default_smoothing, paddle_loss
-from darkroast.losses.places import Truth
 from darkroast.losses.region import cells_from_boxes, grid_delta, region_delta
 from darkroast.losses.yolo import yolo_delta
 
@@ -63,7 +63,7 @@ def _check_truth(head: Head, output: Tensor, truth: Tensor) -> None:
 def _paddle_gradient(
     head: YoloHead, source: Tensor, rows: Tensor, input_size: tuple[int, int]
 ) -> tuple[Tensor, Tensor]:
-    truth = Truth.read(rows, head)
+    truth = GroundTruth.read(rows, head)
     scores = rows[..., 5] if rows.shape[2] > 5 else torch.ones_like(rows[..., 0])
     smoothing = default_smoothing(head.classes)
     options = PaddleOptions(

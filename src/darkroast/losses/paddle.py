@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from darkroast.detection.boxes import area, best_anchor
-from darkroast.losses import places
+from darkroast.losses import matching
 
 _SMALLEST_SIDE = 1e-6
 _SMALLEST_SCORE = 1e-5
@@ -32,7 +32,7 @@ def default_smoothing(classes: int) -> float:
 def predicted_boxes(logits: Tensor, anchors: Tensor, scale_x_y: float) -> Tensor:
     """From logits (N, A, entries, H, W) and anchors as fractions, boxes (N, A, H, W, 4)."""
     height, width = logits.shape[3:]
-    cells = places.grid_cells(height, width, logits).permute(2, 0, 1)
+    cells = matching.grid_cells(height, width, logits).permute(2, 0, 1)
     offset = logits[:, :, :2].sigmoid() * scale_x_y - (scale_x_y - 1) / 2
     centre = (cells + offset) / logits.new_tensor([width, height])[:, None, None]
     size = logits[:, :, 2:4].exp() * anchors[:, :, None, None]
@@ -56,7 +56,7 @@ def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 class _Loss(torch.autograd.Function):
-    """Only the objectness planes and a few places have a gradient, so only they are worked on."""
+    """Only the objectness planes and a few predictions have a gradient, so the rest is skipped."""
 
     @staticmethod
     def forward(
@@ -71,8 +71,8 @@ class _Loss(torch.autograd.Function):
         boxes = torch.where(real[..., None], boxes, 0.5)
 
         predicted = predicted_boxes(logits, anchors[mask], options.scale_x_y).reshape(batch, -1, 4)
-        ignored = places.overlaps_any(predicted, boxes, real, options.ignore_thresh)
-        marks = places.with_spare(-ignored.flatten().to(x.dtype) + 0)
+        ignored = matching.overlaps_any(predicted, boxes, real, options.ignore_thresh)
+        marks = matching.with_dummy(-ignored.flatten().to(x.dtype) + 0)
 
         anchor = best_anchor(boxes[..., 2:], anchors)
         fits = (anchor[..., None] == mask) & real[..., None]
@@ -80,13 +80,13 @@ class _Loss(torch.autograd.Function):
         slots = torch.where(matched, slot, -1).int()
         picture = torch.arange(batch, device=x.device)[:, None].expand_as(slot)
         columns = (picture, slot, anchor, boxes, labels, scores * matched, matched)
-        picture, slot, anchor, box, label, score, matched = places.compact(
+        picture, slot, anchor, box, label, score, matched = matching.compact(
             matched.flatten(), *(column.flatten(0, 1) for column in columns)
         )
-        column, row = places.cell_of(box, height, width)
-        place = ((picture * count + slot) * height + row) * width + column
-        place = torch.where(matched, place, len(marks) - 1)
-        places.write_last(marks, place, score)
+        column, row = matching.cell_of(box, height, width)
+        index = ((picture * count + slot) * height + row) * width + column
+        index = torch.where(matched, index, len(marks) - 1)
+        matching.write_last(marks, index, score)
         marks = marks[:-1].view(batch, count, height, width)
 
         own = logits[picture, slot, :, row, column]
@@ -118,8 +118,8 @@ class _Loss(torch.autograd.Function):
             ],
             1,
         )
-        # Boxes in one place all add to the loss, but only the last one's gradient remains.
-        slopes *= places.visit_order(place, marks.numel() + 1, "amax")[:, None]
+        # Boxes on one prediction all add to the loss, but only the last one's gradient remains.
+        slopes *= matching.wins(index, marks.numel() + 1, "amax")[:, None]
         ctx.save_for_backward(
             counts * (objectness.sigmoid() - wanted), slopes, picture, slot, row, column
         )
@@ -132,8 +132,8 @@ class _Loss(torch.autograd.Function):
         batch, count, height, width = objectness.shape
         gradient = objectness.new_zeros(batch, count, slopes.shape[1], height, width)
         gradient[:, :, 4] = objectness * upstream[0][:, None, None, None]
-        by_place = gradient.permute(0, 1, 3, 4, 2)
-        by_place.index_put_(
+        by_row = gradient.permute(0, 1, 3, 4, 2)
+        by_row.index_put_(
             (picture, slot, row, column), slopes * upstream[0][picture, None], accumulate=True
         )
         return gradient.flatten(1, 2), None, None, None, None

@@ -9,8 +9,8 @@ from torch import Tensor
 from darkroast.detection.boxes import area, centred, iou
 from darkroast.graph.core import Array
 from darkroast.graph.heads import GridHead, RegionHead, Tree
-from darkroast.losses import places
-from darkroast.losses.places import Truth
+from darkroast.losses import matching
+from darkroast.losses.matching import GroundTruth
 
 _PRIOR_PICTURES = 12800  # until then, every box is also pulled towards its anchor
 _PRIOR_WEIGHT = 0.01
@@ -20,14 +20,14 @@ def region_delta(
     head: RegionHead, activated: Tensor, rows: Tensor, seen: int
 ) -> tuple[Tensor, Tensor]:
     batch, count, entries, height, width = activated.shape
-    truth, grid = Truth.read(rows, head), activated.new_tensor([width, height])
+    truth, grid = GroundTruth.read(rows, head), activated.new_tensor([width, height])
     anchors = activated.new_tensor(head.anchors) / grid
     values = activated.permute(0, 3, 4, 1, 2)
-    cells = places.grid_cells(height, width, activated)[:, :, None]
+    cells = matching.grid_cells(height, width, activated)[:, :, None]
     predicted = torch.cat([(values[..., :2] + cells) / grid, values[..., 2:4].exp() * anchors], -1)
-    best, _ = places.best_overlap(predicted.reshape(batch, -1, 4), truth.boxes, truth.real)
-    values, predicted = (places.with_spare(x.flatten(0, 3)) for x in (values, predicted))
-    spare, delta = len(values) - 1, torch.zeros_like(values)
+    best, _ = matching.best_overlap(predicted.reshape(batch, -1, 4), truth.boxes, truth.real)
+    values, predicted = (matching.with_dummy(x.flatten(0, 3)) for x in (values, predicted))
+    dummy, delta = len(values) - 1, torch.zeros_like(values)
 
     delta[:-1, 4] = torch.where(
         best.flatten() > head.thresh, 0, -head.noobject_scale * values[:-1, 4]
@@ -35,20 +35,20 @@ def region_delta(
     if seen < _PRIOR_PICTURES:
         delta[:, :4] = _PRIOR_WEIGHT * (values.new_tensor([0.5, 0.5, 0, 0]) - values[:, :4])
 
-    column, row = places.cell_of(truth.boxes, height, width)
+    column, row = matching.cell_of(truth.boxes, height, width)
     picture = torch.arange(batch, device=row.device)[:, None]
     first = (((picture * height + row) * width + column) * count).flatten()
     box, label = truth.boxes.flatten(0, 1), truth.classes.flatten()
     rivals = predicted[first[:, None] + torch.arange(count, device=row.device), 2:]
     slot = iou(centred(anchors if head.bias_match else rivals), centred(box[:, None, 2:])).argmax(1)
-    place = torch.where(truth.real.flatten(), first + slot, spare)
+    index = torch.where(truth.real.flatten(), first + slot, dummy)
     cell = torch.stack([column, row], -1).flatten(0, 1)
     target = torch.cat([box[:, :2] * grid - cell, (box[:, 2:] / anchors[slot]).log()], 1)
     weight = head.coord_scale * ((2 - area(box))[:, None] if head.favours_small_boxes else 1)
-    confidence = (iou(predicted[place], box) if head.rescore else 1) - values[place, 4]
-    places.write_last(delta[:, :4], place, weight * (target - values[place, :4]))
-    places.write_last(delta[:, 4], place, head.object_scale * confidence)
-    _class_deltas(head, delta[:, 5:], values[place, 5:], place, label)
+    confidence = (iou(predicted[index], box) if head.rescore else 1) - values[index, 4]
+    matching.write_last(delta[:, :4], index, weight * (target - values[index, :4]))
+    matching.write_last(delta[:, 4], index, head.object_scale * confidence)
+    _class_deltas(head, delta[:, 5:], values[index, 5:], index, label)
 
     delta, squashed = delta[:-1], values[:-1, [0, 1, 4]]
     cost_before = delta.square().sum()
@@ -58,21 +58,21 @@ def region_delta(
     return delta.view(batch, height, width, count * entries).permute(0, 3, 1, 2), cost
 
 
-def _class_deltas(head: RegionHead, delta: Tensor, p: Tensor, place: Tensor, label: Tensor) -> None:
+def _class_deltas(head: RegionHead, delta: Tensor, p: Tensor, index: Tensor, label: Tensor) -> None:
     if head.tree is None:
         error = (label[:, None] == torch.arange(head.classes, device=p.device)).to(p.dtype) - p
         if head.focal_loss:
-            error *= places.focal_factor(p.gather(1, label[:, None]))
-        places.write_last(delta, place, head.class_scale * error)
+            error *= matching.focal_factor(p.gather(1, label[:, None]))
+        matching.write_last(delta, index, head.class_scale * error)
         return
     on_path, competes = tree_targets(head.tree, label)
-    # Truths in one place may touch different groups, so the last write is found for each class.
-    order = torch.arange(1, len(place) + 1, device=p.device)[:, None] * competes
+    # Boxes on one prediction may touch different groups, so the last write is found for each class.
+    order = torch.arange(1, len(index) + 1, device=p.device)[:, None] * competes
     latest = torch.zeros_like(delta, dtype=torch.long).scatter_reduce(
-        0, place[:, None].expand_as(p), order, "amax"
+        0, index[:, None].expand_as(p), order, "amax"
     )
     error = head.class_scale * (on_path.to(p.dtype) - p)
-    delta.index_add_(0, place, torch.where(competes & (order == latest[place]), error, 0))
+    delta.index_add_(0, index, torch.where(competes & (order == latest[index]), error, 0))
 
 
 def tree_targets(tree: Tree, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -87,27 +87,27 @@ def tree_targets(tree: Tree, labels: Tensor) -> tuple[Tensor, Tensor]:
 
 @lru_cache(maxsize=4)
 def _tree_tables(tree: Tree) -> tuple[Array, Array]:
-    """Each class's ancestors, padded with one spare class, and each class's group."""
-    spare = len(tree.parents)
-    parents = np.array([spare if parent < 0 else parent for parent in (*tree.parents, -1)])
-    levels = [np.arange(spare)]
-    while (parents[levels[-1]] != spare).any():
+    """Each class's ancestors, padded with one dummy class, and each class's group."""
+    dummy = len(tree.parents)
+    parents = np.array([dummy if parent < 0 else parent for parent in (*tree.parents, -1)])
+    levels = [np.arange(dummy)]
+    while (parents[levels[-1]] != dummy).any():
         levels.append(parents[levels[-1]])
     groups = [group.start for group in tree.groups() for _ in group]
-    return np.stack(levels, 1), np.array([*groups, spare])
+    return np.stack(levels, 1), np.array([*groups, dummy])
 
 
 def cells_from_boxes(head: GridHead, rows: Tensor) -> Tensor:
     """YOLOv1's truth: for each cell a flag, one-hot classes and a box. The first box in it wins."""
-    truth, side = Truth.read(rows, head), head.side
-    column, row = places.cell_of(truth.boxes, side, side)
+    truth, side = GroundTruth.read(rows, head), head.side
+    column, row = matching.cell_of(truth.boxes, side, side)
     picture = torch.arange(len(rows), device=rows.device)[:, None]
     cells = rows.new_zeros(len(rows) * side * side + 1, 5 + head.classes)
-    place = torch.where(truth.real, (picture * side + row) * side + column, len(cells) - 1)
+    index = torch.where(truth.real, (picture * side + row) * side + column, len(cells) - 1)
     one_hot = truth.classes[..., None] == torch.arange(head.classes, device=rows.device)
     centre = truth.boxes[..., :2] * side - torch.stack([column, row], -1)
     entries = torch.cat([truth.real[..., None], one_hot, centre, truth.boxes[..., 2:]], -1)
-    places.write_last(cells, place.flatten().flip(0), entries.flatten(0, 1).flip(0))
+    matching.write_last(cells, index.flatten().flip(0), entries.flatten(0, 1).flip(0))
     return cells[:-1].view(len(rows), side * side, -1)
 
 

@@ -1,8 +1,7 @@
-"""Writing to a head's predictions in Darknet's order, without a loop and without leaving the
-device.
+"""Matching a head's predictions with the ground truth, without a loop and on the device.
 
-Darknet visits the truths one by one, and a later write to a place replaces an earlier one. Here
-all visits happen at once: each names its place, and the ones that do not count name a spare place.
+Darknet takes the true boxes one by one, and a later write to a prediction replaces an earlier one.
+Here all happen at once: each match has a prediction's index, or a dummy row's if it does not count.
 """
 
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ _PAIRS_AT_ONCE = 2**17
 
 
 @dataclass(frozen=True)
-class Truth:
+class GroundTruth:
     """Padded lists of boxes, (N, B, ...). Padding is given a harmless box and class."""
 
     boxes: Tensor
@@ -25,7 +24,7 @@ class Truth:
     real: Tensor
 
     @classmethod
-    def read(cls, rows: Tensor, head: BoxHead) -> "Truth":
+    def read(cls, rows: Tensor, head: BoxHead) -> "GroundTruth":
         labels = rows[..., 4].long()
         if head.class_map:
             table = torch.tensor(head.class_map, device=rows.device)
@@ -60,25 +59,25 @@ def best_overlap(predictions: Tensor, truths: Tensor, real: Tensor) -> tuple[Ten
     return torch.cat([best.values for best in found]), torch.cat([best.indices for best in found])
 
 
-def visit_order(places: Tensor, count: int, which: str) -> Tensor:
-    """Whether each visit is the first (`amin`) or the last (`amax`) to its place, of `count`."""
-    order = torch.arange(len(places), device=places.device)
-    chosen = order.new_zeros(count).scatter_reduce(0, places, order, which, include_self=False)
-    return chosen[places] == order
+def wins(indices: Tensor, count: int, which: str) -> Tensor:
+    """Whether each match is the first (`amin`) or the last (`amax`) with its index, of `count`."""
+    order = torch.arange(len(indices), device=indices.device)
+    chosen = order.new_zeros(count).scatter_reduce(0, indices, order, which, include_self=False)
+    return chosen[indices] == order
 
 
-def write_last(target: Tensor, places: Tensor, values: Tensor) -> None:
-    """Write rows in order. The last row of `target` is the spare."""
-    spare = len(target) - 1
-    target[torch.where(visit_order(places, len(target), "amax"), places, spare)] = values
+def write_last(target: Tensor, indices: Tensor, values: Tensor) -> None:
+    """Write rows in order. The last row of `target` is the dummy."""
+    dummy = len(target) - 1
+    target[torch.where(wins(indices, len(target), "amax"), indices, dummy)] = values
 
 
-def with_spare(values: Tensor) -> Tensor:
+def with_dummy(values: Tensor) -> Tensor:
     return torch.cat([values, values.new_zeros(1, *values.shape[1:])])
 
 
 def compact(wanted: Tensor, *columns: Tensor) -> list[Tensor]:
-    """Drop the visits that do not count, where that costs no synchronisation: on the CPU."""
+    """Drop the matches that do not count, where that costs no synchronisation: on the CPU."""
     return [column[wanted] for column in columns] if wanted.is_cpu else list(columns)
 
 
