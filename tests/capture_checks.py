@@ -114,11 +114,14 @@ def imitated_graphs():
     def disagree(message):
         raise Forbidden(message)
 
-    with mock.patch.multiple(
-        capture,
-        replays_on=lambda device: True,
-        _on_side_stream=contextlib.nullcontext,
-        _record=record,
-        warn=disagree,
+    with (
+        mock.patch.multiple(
+            capture,
+            replays_on=lambda device: True,
+            _on_side_stream=contextlib.nullcontext,
+            _record=record,
+            warn=disagree,
+        ),
+        mock.patch("darkroast.losses.matching.is_on_host", lambda tensor: False),
     ):
         yield tapes

@@ -29,7 +29,9 @@ def head_results(case, recorded, device):
     values = interpreter({**params, "input": torch.tensor(x, device=device)})
     truth = torch.tensor(recorded["truth"], device=device)
     for head in graph.heads:
-        gradient, cost = head_gradient(head, values, truth, input_size=x.shape[:1:-1], seen=0)
+        gradient, cost = head_gradient(
+            head, values, truth, input_size=x.shape[:1:-1], seen=torch.tensor(0)
+        )
         values[head.source].backward(gradient, retain_graph=True)
         yield gradient, cost
 
@@ -45,7 +47,7 @@ def test_a_training_pass_needs_no_value_from_the_device(case):
 def test_the_losses_without_their_cpu_shortcut(case, monkeypatch):
     recorded = case.open()
     expected = list(head_results(case, recorded, torch.device("cpu")))
-    monkeypatch.setattr("darkroast.losses.matching.compact", lambda wanted, *columns: list(columns))
+    monkeypatch.setattr("darkroast.losses.matching.is_on_host", lambda tensor: False)
     for got, wanted in zip(
         head_results(case, recorded, torch.device("cpu")), expected, strict=True
     ):
@@ -56,7 +58,7 @@ def test_the_losses_without_their_cpu_shortcut(case, monkeypatch):
 @pytest.mark.parametrize("case", cases("paddle", "yolo_loss"))
 def test_paddles_loss_as_on_a_device(case, monkeypatch):
     recorded = case.open()
-    monkeypatch.setattr("darkroast.losses.matching.compact", lambda wanted, *columns: list(columns))
+    monkeypatch.setattr("darkroast.losses.matching.is_on_host", lambda tensor: False)
     for device in (META, torch.device("cpu")):
         inputs = {
             k: torch.tensor(recorded[k], device=device)

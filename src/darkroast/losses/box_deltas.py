@@ -9,52 +9,41 @@ import math
 import torch
 from torch import Tensor
 
-from darkroast.detection.boxes import (
-    area,
-    aspect_gap,
-    edges,
-    enclosing_extent,
-    ratio,
-    shared_extent,
-)
+from darkroast.detection.boxes import area, aspect_gap, ratio, to_corners
 
 
 def iou_delta(predicted: Tensor, truth: Tensor, kind: str) -> Tensor:
-    """The direction in which to move x, y, w and h."""
-    shared = [shared_extent(predicted, truth, axis) for axis in (0, 1)]
-    outer = [enclosing_extent(predicted, truth, axis) for axis in (0, 1)]
-    overlap = shared[0] * shared[1]  # not clamped at 0
-    union = area(predicted) + area(truth) - overlap
-    enclosing = outer[0] * outer[1]
-    apart = (shared[0] <= 0) | (shared[1] <= 0)
-    has_iou_term = (union > 0) if kind == "iou" else (union > 0) & ~apart
-    diagonal = outer[0] ** 2 + outer[1] ** 2
-    distance = ratio(((predicted - truth)[..., :2] ** 2).sum(-1), diagonal**2)
-    centres, sizes = [], []
-    for axis, other in (0, 1), (1, 0):
-        (low, high), (true_low, true_high) = edges(predicted, axis), edges(truth, axis)
-        slopes = []  # of the measure, as each edge moves outwards
-        for is_inner, is_outer in (
-            (low > true_low, low < true_low),
-            (high < true_high, high > true_high),
-        ):
-            d_overlap = is_inner * shared[other]
-            d_union = predicted[..., 2 + other] - d_overlap
-            slope = torch.where(has_iou_term, (union * d_overlap - overlap * d_union) / union**2, 0)
-            if kind == "giou":
-                slope += ratio(enclosing * d_union - union * is_outer * outer[other], enclosing**2)
-            slopes.append(slope)
-        centre, size = slopes[1] - slopes[0], slopes[1] + slopes[0]
-        if kind in ("diou", "ciou"):
-            past_high, past_low = (high > true_high) * outer[axis], (low < true_low) * outer[axis]
-            centre += ratio(2 * (truth - predicted)[..., axis], diagonal)
-            centre -= 2 * (past_high - past_low) * distance
-            size += (past_high + past_low) * distance
-        centres.append(centre)
-        sizes.append(size)
+    """The direction in which to move x, y, w and h. Both axes are worked on at once."""
+    (low, high), (true_low, true_high) = (to_corners(b).split(2, -1) for b in (predicted, truth))
+    shared = high.minimum(true_high) - low.maximum(true_low)
+    outer = high.maximum(true_high) - low.minimum(true_low)
+    overlap = shared[..., :1] * shared[..., 1:]  # not clamped at 0
+    union = (area(predicted) + area(truth))[..., None] - overlap
+    has_iou_term = union > 0
+    if kind != "iou":
+        has_iou_term &= (shared > 0).all(-1, keepdim=True)
+    # The slopes of the measure as the low edges, and the high ones, move outwards.
+    is_inner = torch.stack([low > true_low, high < true_high])
+    is_outer = torch.stack([low < true_low, high > true_high])
+    across = predicted[..., 2:].flip(-1)
+    d_overlap = is_inner * shared.flip(-1)
+    d_union = across - d_overlap
+    slopes = torch.where(has_iou_term, (union * d_overlap - overlap * d_union) / union**2, 0)
+    if kind == "giou":
+        enclosing = outer[..., :1] * outer[..., 1:]
+        slopes += ratio(enclosing * d_union - union * is_outer * outer.flip(-1), enclosing**2)
+    centre, size = slopes[1] - slopes[0], slopes[1] + slopes[0]
+    if kind in ("diou", "ciou"):
+        offset, diagonal = (truth - predicted)[..., :2], outer.square().sum(-1, keepdim=True)
+        distance = ratio(offset.square().sum(-1, keepdim=True), diagonal**2)
+        past_low, past_high = is_outer * outer
+        centre += ratio(2 * offset, diagonal)
+        centre -= 2 * (past_high - past_low) * distance
+        size += (past_high + past_low) * distance
     if kind == "ciou":
-        gap = aspect_gap(predicted, truth)
+        gap = aspect_gap(predicted, truth)[..., None]
         v = 4 / math.pi**2 * gap**2
-        pull = 8 / math.pi**2 * gap * v / (1 - overlap / union + v + 1e-6)
-        sizes = [sizes[0] + pull * predicted[..., 3], sizes[1] - pull * predicted[..., 2]]
-    return torch.stack([*centres, *sizes], -1)
+        pull = 8 / math.pi**2 * gap * v / (1 - overlap / union + v + 1e-6) * across
+        size[..., 0] += pull[..., 0]
+        size[..., 1] -= pull[..., 1]
+    return torch.cat([centre, size], -1)

@@ -25,7 +25,7 @@ def head_gradient(
     truth: Tensor,
     *,
     input_size: tuple[int, int],
-    seen: int,
+    seen: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """The gradient for `head.source` and the cost to report, both summed over the batch.
 

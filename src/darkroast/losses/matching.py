@@ -5,6 +5,8 @@ Here all happen at once: each match has a prediction's index, or a dummy row's i
 """
 
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +14,25 @@ from torch import Tensor
 from darkroast.detection.boxes import area, iou, to_corners
 from darkroast.graph.heads import BoxHead
 
-_PAIRS_AT_ONCE = 2**17
+_PAIRS_IN_CACHE, _PAIRS_ON_A_GPU = 2**17, 2**24
+
+
+def is_on_host(tensor: Tensor) -> bool:
+    """Whether shapes may follow the values. On a GPU that means waiting, and no CUDA graph."""
+    return tensor.is_cpu
+
+
+def constant(values: tuple[Any, ...], like: Tensor) -> Tensor:
+    """Numbers with a tensor's type and device, copied there only once. Never write to them."""
+    if torch.compiler.is_compiling():
+        return like.new_tensor(values)
+    return _constant(values, like.dtype, like.device)
+
+
+@cache  # without a bound, since CUDA graphs hold the addresses
+def _constant(values: tuple[Any, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(values, dtype=dtype, device=device)
 
 
 @dataclass(frozen=True)
@@ -27,7 +47,7 @@ class GroundTruth:
     def read(cls, rows: Tensor, head: BoxHead) -> "GroundTruth":
         labels = rows[..., 4].long()
         if head.class_map:
-            table = torch.tensor(head.class_map, device=rows.device)
+            table = constant(head.class_map, labels)
             labels = table[labels.clamp(0, len(table) - 1)]
         listed = (rows[..., 0] != 0).cumprod(1).bool()  # a list ends at the first x of 0
         real = listed & (labels >= 0) & (labels < head.classes) & (rows[..., 2:4] > 0).all(-1)
@@ -77,8 +97,8 @@ def with_dummy(values: Tensor) -> Tensor:
 
 
 def compact(wanted: Tensor, *columns: Tensor) -> list[Tensor]:
-    """Drop the matches that do not count, where that costs no synchronisation: on the CPU."""
-    return [column[wanted] for column in columns] if wanted.is_cpu else list(columns)
+    """Drop the matches that do not count, where that costs no synchronisation."""
+    return [column[wanted] for column in columns] if is_on_host(wanted) else list(columns)
 
 
 def focal_factor(p: Tensor) -> Tensor:
@@ -89,7 +109,7 @@ def overlaps_any(predictions: Tensor, truths: Tensor, real: Tensor, threshold: f
     """Whether `best_overlap` is over the threshold, in a third of the arithmetic."""
     if threshold < 0:
         return torch.ones_like(predictions[..., 0], dtype=torch.bool)
-    if truths.is_cpu:  # drop the padding that every picture has
+    if is_on_host(truths):  # drop the padding that every picture has
         used = real.any(0)
         truths, real = truths[:, used], real[:, used]
     if not truths.shape[1]:
@@ -110,4 +130,4 @@ def overlaps_any(predictions: Tensor, truths: Tensor, real: Tensor, threshold: f
 
 def _pictures_at_once(predictions: Tensor, truths: Tensor) -> int:
     pairs = truths.shape[1] * predictions.shape[1]
-    return max(1, _PAIRS_AT_ONCE // pairs) if predictions.is_cpu else len(predictions)
+    return max(1, (_PAIRS_IN_CACHE if is_on_host(truths) else _PAIRS_ON_A_GPU) // pairs)

@@ -1,6 +1,5 @@
 """PaddlePaddle's YOLOv3 loss, with its hand-written gradient."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from darkroast.detection.boxes import area, best_anchor
 from darkroast.losses import matching
+from darkroast.losses.matching import constant
 
 _SMALLEST_SIDE = 1e-6
 _SMALLEST_SCORE = 1e-5
@@ -17,8 +17,8 @@ _SMALLEST_SCORE = 1e-5
 
 @dataclass(frozen=True)
 class PaddleOptions:
-    anchors: Sequence[tuple[float, float]]  # of all heads, in pixels
-    mask: Sequence[int]
+    anchors: tuple[tuple[float, float], ...]  # of all heads, in pixels
+    mask: tuple[int, ...]
     input_size: tuple[int, int]  # width, height
     ignore_thresh: float
     smoothing: float
@@ -34,7 +34,7 @@ def predicted_boxes(logits: Tensor, anchors: Tensor, scale_x_y: float) -> Tensor
     height, width = logits.shape[3:]
     cells = matching.grid_cells(height, width, logits).permute(2, 0, 1)
     offset = logits[:, :, :2].sigmoid() * scale_x_y - (scale_x_y - 1) / 2
-    centre = (cells + offset) / logits.new_tensor([width, height])[:, None, None]
+    centre = (cells + offset) / constant((width, height), logits)[:, None, None]
     size = logits[:, :, 2:4].exp() * anchors[:, :, None, None]
     return torch.cat([centre, size], 2).permute(0, 1, 3, 4, 2)
 
@@ -65,8 +65,8 @@ class _Loss(torch.autograd.Function):
         batch, channels, height, width = x.shape
         count = len(options.mask)
         logits = x.view(batch, count, channels // count, height, width)
-        anchors = x.new_tensor(options.anchors) / x.new_tensor(options.input_size)
-        mask = torch.tensor(options.mask, device=x.device)
+        anchors = constant(options.anchors, x) / constant(options.input_size, x)
+        mask = constant(options.mask, labels.long())
         real = (boxes[..., 2:] >= _SMALLEST_SIDE).all(-1)
         boxes = torch.where(real[..., None], boxes, 0.5)
 
@@ -132,8 +132,11 @@ class _Loss(torch.autograd.Function):
         batch, count, height, width = objectness.shape
         gradient = objectness.new_zeros(batch, count, slopes.shape[1], height, width)
         gradient[:, :, 4] = objectness * upstream[0][:, None, None, None]
-        by_row = gradient.permute(0, 1, 3, 4, 2)
-        by_row.index_put_(
-            (picture, slot, row, column), slopes * upstream[0][picture, None], accumulate=True
+        entries = torch.arange(slopes.shape[1], device=slopes.device)
+        plane = (picture * count + slot)[:, None] * len(entries) + entries
+        at = plane * (height * width) + (row * width + column)[:, None]
+        # Not index_put_, whose sums on a GPU begin with a sort.
+        gradient.view(-1).index_add_(
+            0, at.flatten(), (slopes * upstream[0][picture, None]).flatten()
         )
         return gradient.flatten(1, 2), None, None, None, None

@@ -1,27 +1,26 @@
 """The deltas of YOLOv2's `[region]` and YOLOv1's `[detection]`."""
 
-from functools import lru_cache
+from functools import cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from darkroast.detection.boxes import area, centred, iou
-from darkroast.graph.core import Array
 from darkroast.graph.heads import GridHead, RegionHead, Tree
 from darkroast.losses import matching
-from darkroast.losses.matching import GroundTruth
+from darkroast.losses.matching import GroundTruth, constant
 
 _PRIOR_PICTURES = 12800  # until then, every box is also pulled towards its anchor
 _PRIOR_WEIGHT = 0.01
 
 
 def region_delta(
-    head: RegionHead, activated: Tensor, rows: Tensor, seen: int
+    head: RegionHead, activated: Tensor, rows: Tensor, seen: Tensor
 ) -> tuple[Tensor, Tensor]:
     batch, count, entries, height, width = activated.shape
-    truth, grid = GroundTruth.read(rows, head), activated.new_tensor([width, height])
-    anchors = activated.new_tensor(head.anchors) / grid
+    truth, grid = GroundTruth.read(rows, head), constant((width, height), activated)
+    anchors = constant(head.anchors, activated) / grid
     values = activated.permute(0, 3, 4, 1, 2)
     cells = matching.grid_cells(height, width, activated)[:, :, None]
     predicted = torch.cat([(values[..., :2] + cells) / grid, values[..., 2:4].exp() * anchors], -1)
@@ -32,8 +31,8 @@ def region_delta(
     delta[:-1, 4] = torch.where(
         best.flatten() > head.thresh, 0, -head.noobject_scale * values[:-1, 4]
     )
-    if seen < _PRIOR_PICTURES:
-        delta[:, :4] = _PRIOR_WEIGHT * (values.new_tensor([0.5, 0.5, 0, 0]) - values[:, :4])
+    pull = _PRIOR_WEIGHT * (constant((0.5, 0.5, 0, 0), values) - values[:, :4])
+    delta[:, :4] = pull * (seen < _PRIOR_PICTURES)
 
     column, row = matching.cell_of(truth.boxes, height, width)
     picture = torch.arange(batch, device=row.device)[:, None]
@@ -50,9 +49,10 @@ def region_delta(
     matching.write_last(delta[:, 4], index, head.object_scale * confidence)
     _class_deltas(head, delta[:, 5:], values[index, 5:], index, label)
 
-    delta, squashed = delta[:-1], values[:-1, [0, 1, 4]]
+    delta = delta[:-1]
     cost_before = delta.square().sum()
-    delta[:, [0, 1, 4]] *= squashed * (1 - squashed)
+    for squashed in slice(0, 2), slice(4, 5):
+        delta[:, squashed] *= values[:-1, squashed] * (1 - values[:-1, squashed])
     # pjreddie's fork applies the sigmoid's slope later, in the backward pass, after the cost.
     cost = cost_before if head.favours_small_boxes else delta.square().sum()
     return delta.view(batch, height, width, count * entries).permute(0, 3, 1, 2), cost
@@ -77,16 +77,15 @@ def _class_deltas(head: RegionHead, delta: Tensor, p: Tensor, index: Tensor, lab
 
 def tree_targets(tree: Tree, labels: Tensor) -> tuple[Tensor, Tensor]:
     """For each label: the classes on its path to the root, and those that compete with them."""
-    paths, groups = (torch.as_tensor(table, device=labels.device) for table in _tree_tables(tree))
+    paths, groups = _tree_tables(tree, labels.device)
     path, classes = paths[labels], len(tree.parents)
     blank = torch.zeros(len(labels), classes + 1, dtype=torch.bool, device=labels.device)
-    return blank.scatter(1, path, True)[:, :-1], blank.scatter(1, groups[path], True)[
-        :, groups[:-1]
-    ]
+    on_path, group_on_path = (blank.scatter(1, marked, True) for marked in (path, groups[path]))
+    return on_path[:, :-1], group_on_path[:, groups[:-1]]
 
 
-@lru_cache(maxsize=4)
-def _tree_tables(tree: Tree) -> tuple[Array, Array]:
+@cache  # without a bound, since CUDA graphs hold the addresses
+def _tree_tables(tree: Tree, device: torch.device) -> tuple[Tensor, Tensor]:
     """Each class's ancestors, padded with one dummy class, and each class's group."""
     dummy = len(tree.parents)
     parents = np.array([dummy if parent < 0 else parent for parent in (*tree.parents, -1)])
@@ -94,7 +93,8 @@ def _tree_tables(tree: Tree) -> tuple[Array, Array]:
     while (parents[levels[-1]] != dummy).any():
         levels.append(parents[levels[-1]])
     groups = [group.start for group in tree.groups() for _ in group]
-    return np.stack(levels, 1), np.array([*groups, dummy])
+    paths = torch.tensor(np.stack(levels, 1), dtype=torch.long, device=device)
+    return paths, paths.new_tensor([*groups, dummy])
 
 
 def cells_from_boxes(head: GridHead, rows: Tensor) -> Tensor:

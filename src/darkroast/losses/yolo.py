@@ -10,7 +10,7 @@ from darkroast.detection.boxes import OVERLAPS, area, best_anchor, centred, giou
 from darkroast.graph.heads import YoloHead
 from darkroast.losses import matching
 from darkroast.losses.box_deltas import iou_delta
-from darkroast.losses.matching import GroundTruth
+from darkroast.losses.matching import GroundTruth, constant
 
 _CONFIDENT_CLASS = 0.25
 
@@ -40,9 +40,9 @@ class _Loss:
     ) -> None:
         self.head, self.truth = head, truth
         self.batch, _, self.height, self.width = output.shape
-        self.grid = output.new_tensor([self.width, self.height])
-        self.anchors = output.new_tensor(head.anchors) / output.new_tensor(input_size)
-        self.mask = torch.tensor(head.mask, device=output.device)
+        self.grid = constant((self.width, self.height), output)
+        self.anchors = constant(head.anchors, output) / constant(input_size, output)
+        self.mask = constant(head.mask, truth.classes)
         # One row for each prediction: by picture, cell and anchor. The last row is a dummy.
         by_row = output.permute(0, 2, 3, 1).reshape(-1, head.entries)
         self.dummy = len(by_row)
@@ -56,22 +56,21 @@ class _Loss:
             [priors.reshape(-1, 4).repeat(self.batch, 1), output.new_ones(1, 4)]
         )
         self.predicted = self._decode()
-        self.multipliers = output.new_tensor(head.class_multipliers or [1.0] * head.classes)
+        self.multipliers = constant(head.class_multipliers or (1.0,) * head.classes, output)
         self.delta = torch.zeros_like(values)
 
     def _decode(self) -> Tensor:
         offset, size = self.coordinates[:, :2], self.coordinates[:, 2:]
         size = (4 * size**2 if self.head.new_coords else size.exp()) * self.priors[:, 2:]
-        return torch.cat(
-            [(offset + self.priors[:, :2]) / self.grid - size * self.head.point / 2, size], 1
-        )
+        located = (offset + self.priors[:, :2]) / self.grid
+        centre = located - size * self.head.point / 2 if self.head.point else located
+        return torch.cat([centre, size], 1)
 
     def run(self) -> tuple[Tensor, Tensor]:
         head, split = self.head, self.head.box_entries
         groups = [*self._judge_every_prediction(), self._assign()]
-        matches = _Matches(
-            *(torch.cat(column) for column in zip(*(vars(g).values() for g in groups)))
-        )
+        columns = zip(*(vars(group).values() for group in groups))
+        matches = _Matches(*map(torch.cat, columns)) if len(groups) > 1 else groups[0]
         self._objectness_of_assignments(matches)
         self._class_deltas(matches)
         self._box_deltas(matches)
@@ -142,7 +141,8 @@ class _Loss:
         return _Matches(index, box, label, yes, yes, torch.full_like(box[:, 0], math.nan))
 
     def _located(self, boxes: Tensor) -> Tensor:
-        return boxes[..., :2] + boxes[..., 2:] * self.head.point / 2
+        point = self.head.point
+        return boxes[..., :2] + boxes[..., 2:] * point / 2 if point else boxes[..., :2]
 
     def _objectness_of_assignments(self, matches: _Matches) -> None:
         head, column = self.head, self.delta[:, self.head.box_entries]
@@ -199,7 +199,8 @@ class _Loss:
             of_deviation = head.uc_normalizer * q * (z**2 / deviation - 1 / (deviation + 0.3))
         if head.iou_loss != "mse":
             delta = iou_delta(self.predicted[index], box, head.iou_loss)
-            delta[:, :2] += delta[:, 2:] * head.point / 2
+            if head.point:
+                delta[:, :2] += delta[:, 2:] * head.point / 2
             if not head.new_coords:
                 delta[:, 2:] *= own[:, 2:].exp()
         delta = delta * (head.iou_normalizer * self.multipliers[matches.label])[:, None]

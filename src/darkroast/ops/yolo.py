@@ -18,12 +18,12 @@ def _single(number: float) -> float:
     return float(np.float32(number))
 
 
-def _pairs(anchors: Sequence[float]) -> list[tuple[float, float]]:
+def _pairs(anchors: Sequence[float]) -> tuple[tuple[float, float], ...]:
     if not len(anchors) or len(anchors) % 2 or min(anchors) <= 0:
         raise Error(
             f"anchors has {len(anchors)} numbers, but needs positive widths and heights in pairs"
         )
-    return list(zip(anchors[::2], anchors[1::2]))
+    return tuple((float(w), float(h)) for w, h in zip(anchors[::2], anchors[1::2]))
 
 
 def _check_logits(x: Tensor, anchors: int, entries: int) -> None:
@@ -117,7 +117,7 @@ def yolo_loss(
         _check_truth(gt_box, gt_label, class_num)
     options = PaddleOptions(
         pairs,
-        list(anchor_mask),
+        tuple(map(int, anchor_mask)),
         (x.shape[3] * downsample_ratio, x.shape[2] * downsample_ratio),
         _single(ignore_thresh),
         default_smoothing(class_num) if use_label_smooth else 0.0,

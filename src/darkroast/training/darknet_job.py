@@ -102,7 +102,7 @@ class DarknetJob(Job):
         roots, costs = [], []
         for head in self._heads(batch.graph):
             gradient, cost = head_gradient(
-                head, values, truth, input_size=(shape[-1], shape[-2]), seen=self.seen
+                head, values, truth, input_size=(shape[-1], shape[-2]), seen=torch.tensor(self.seen)
             )
             roots.append((values[head.source], gradient / shape[0]))
             costs.append(cost)
