@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +31,9 @@ SAVINGS = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16 without a mark": lambda text: text.encode("utf-16-le"),
+    "utf-16, big-endian": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "ended by Ctrl-Z": lambda text: text.encode() + b"\x1a",
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "blank lines and tabs": lambda text: text.replace("\n", " \t\n\n\t").encode(),
@@ -37,6 +41,7 @@ SAVINGS = {
 }
 COMMENTS = {
     "legacy comment": lambda text: "# 卷积层\n".encode("gbk") + text.encode(),
+    "comment outside Windows-1252": lambda text: "# 畳み込み、層\n".encode("cp932") + text.encode(),
     "trailing comments": lambda text: text.replace("\n", " # note\n").encode(),
 }
 
@@ -69,6 +74,30 @@ def test_a_prototxt(saving):
     )
     resave("net.prototxt", (SAVINGS | COMMENTS)[saving])
     assert_close(darkroast.load("net.prototxt").forward(x)["l0"], expected["l0"], 0)
+
+
+WESTERN = ["thé", "cœur", "árbol", "Straße", "20€", "½", "BMW", "+", "~{"]
+OTHERS = ["a人", "a狗", "aлиця", "a개", "a🐱"]
+
+
+@pytest.mark.filterwarnings("ignore:.*is not UTF-8")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+def test_files_of_one_word(encoding):
+    """Too short for any statistics, and of either parity, since an even length suits UTF-16."""
+    cfg("connected output=1", "softmax", net="width=2 height=2 channels=3")
+    words = WESTERN + OTHERS * (encoding != "cp1252")
+    for word, end in product(words, ("", "\n")):
+        write("names", f"{word}{end}".encode(encoding))
+        assert darkroast.load("net.cfg", names="names").classify(picture("a.png")).names == [word]
+        write(f"{word}/a.txt", "0 .5 .5 .5 .2")
+        write(f"{word}.txt", f"{picture(f'{word}/a.png')}{end}".encode(encoding))
+        data = write("obj.data", f"classes=1\ntrain={word}.txt{end}".encode(encoding))
+        assert len(check_project(data, None, None).splits["train"][0].boxes) == 1
+
+
+def test_names_in_a_legacy_code_page_get_a_warning():
+    with pytest.warns(darkroast.Notice, match="names: is not UTF-8"):
+        darkroast.load(detector(), names=write("names", "猫\n狗\n".encode("gbk")))
 
 
 def test_letter_case_in_a_cfg():

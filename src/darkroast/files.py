@@ -1,9 +1,9 @@
 """One tolerant way in for text files, and one safe way out for every file."""
 
-import codecs
 import csv
 import hashlib
 import io
+import json
 import os
 import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
+import charset_normalizer
 import numpy as np
 from numpy.typing import NDArray
 
@@ -19,17 +20,9 @@ from darkroast.errors import Error, Where, nearest, warn
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
 
 @contextmanager
-def reading(path: PathLike) -> Iterator[IO[bytes]]:
+def reading(path: PathLike) -> Iterator[io.BufferedReader]:
     """Open a file, turning the system's refusals into ours."""
     try:
         with open(path, "rb") as file:
@@ -68,21 +61,21 @@ def read_text(path: PathLike, limit: int = limits.TEXT_BYTES, *, shown: bool = F
 
 
 def decode(content: bytes, where: Where, *, shown: bool = False) -> str:
-    encoding = next((name for mark, name in _MARKS if content.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and len(content) >= 2 and content[:2].count(0) == 1:
-        encoding = "utf-16-le" if content[0] else "utf-16-be"
-    try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
-        if shown and "\0" not in text:
-            warn("is not UTF-8, and was read as Windows-1252", where=where, hint="save it as UTF-8")
+    # No sample is scored, so the first that decodes it all is taken. Our files are too short for
+    # statistics, which take "thé" for UTF-16 and "train=人" for Windows-1252.
+    pages = [json.detect_encoding(content).removesuffix("-sig"), "cp1252", "latin_1"]
+    (match, *_) = charset_normalizer.from_bytes(
+        content, steps=1, chunk_size=0, cp_isolation=pages, preemptive_behaviour=False
+    )
+    text = str(match)
     if "\0" in text:
         raise Error(
             "is a binary file, but text is needed",
             where=where,
             hint="check the order of the arguments: the definition comes before the weights",
         )
+    if shown and not match.encoding.startswith("utf"):
+        warn("is not UTF-8, and was read as Western text", where=where, hint="save it as UTF-8")
     text = text.replace("\ufeff", "").replace("\xa0", " ").rstrip("\x1a")
     return re.sub(r"\r+\n?", "\n", text) if "\r" in text else text
 
@@ -262,8 +255,5 @@ def unique(name: str, taken: set[str], separator: str = "_") -> str:
 
 
 def digest(path: PathLike) -> str:
-    checksum = hashlib.sha256()
     with reading(path) as file:
-        while chunk := file.read(2**22):
-            checksum.update(chunk)
-    return checksum.hexdigest()
+        return hashlib.file_digest(file, "sha256").hexdigest()
