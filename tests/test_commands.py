@@ -24,7 +24,7 @@ from support import (
 )
 
 import darkroast
-from darkroast.cli.app import app
+from darkroast.cli.app import COMMANDS
 from darkroast.images import video
 
 
@@ -54,9 +54,7 @@ def test_time():
     assert_close(sum(layer["share"] for layer in result["layers"]), 1, 1e-6)
 
 
-@pytest.mark.parametrize(
-    "command", [c.name or c.callback.__name__ for c in app.registered_commands]
-)
+@pytest.mark.parametrize("command", [*COMMANDS, "darknet", "caffe"])
 def test_help_has_an_example(command):
     assert "Example" in run(command, "--help").out
 

@@ -22,9 +22,9 @@ def main() -> None:
 
             run_stand_in(arguments[0], arguments[1:])
         else:
-            from darkroast.cli.app import app
+            from darkroast.cli.app import make_app
 
-            app(_with_resume_value(arguments), prog_name="darkroast")
+            make_app(arguments)(_with_resume_value(arguments), prog_name="darkroast")
     except (Error, MemoryError) as error:
         if "--traceback" in arguments or os.environ.get("DARKROAST_TRACEBACK"):
             raise

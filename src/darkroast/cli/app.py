@@ -1,15 +1,33 @@
 """The commands, put together. Each imports what it needs when it runs, to start quickly."""
 
-from collections.abc import Callable
+import importlib
+import inspect
+from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
-from darkroast.cli import datasets, describing, evaluating, output, porting, running, training
+from darkroast.cli import output
+from darkroast.cli.help import HELP_FLAGS, Command, Commands
 from darkroast.cli.options import with_loading_flags
 from darkroast.version import __version__
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode="markdown")
+# Each command's heading in the help, and its function in this package.
+COMMANDS = {
+    "demo": ("Run", "training.demo"),
+    "info": ("Run", "describing.info"),
+    "detect": ("Run", "running.detect"),
+    "classify": ("Run", "running.classify"),
+    "time": ("Run", "describing.time"),
+    "new": ("Train", "datasets.new"),
+    "check": ("Train", "datasets.check"),
+    "anchors": ("Train", "datasets.anchors"),
+    "train": ("Train", "training.train"),
+    "eval": ("Train", "evaluating.evaluate"),
+    "dump": ("Port", "porting.dump"),
+    "diff": ("Port", "porting.diff"),
+    "convert": ("Port", "porting.convert"),
+}
 
 
 def _show_version(wanted: bool) -> None:
@@ -18,7 +36,6 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def darkroast(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
@@ -37,24 +54,26 @@ def _stand_in() -> None:
     """Never called: `main` hands these commands their arguments unparsed."""
 
 
-def _add(panel: str, command: Callable[..., None], name: str | None = None) -> None:
-    app.command(name, rich_help_panel=panel)(command)
-
-
-_add("Run", training.demo)
-_add("Run", with_loading_flags(describing.info))
-_add("Run", with_loading_flags(running.detect))
-_add("Run", with_loading_flags(running.classify))
-_add("Run", with_loading_flags(describing.time))
-_add("Train", datasets.new)
-_add("Train", datasets.check)
-_add("Train", datasets.anchors)
-_add("Train", training.train)
-_add("Train", with_loading_flags(evaluating.evaluate), "eval")
-_add("Port", with_loading_flags(porting.dump))
-_add("Port", with_loading_flags(porting.diff))
-_add("Port", with_loading_flags(porting.convert))
-for _program in ("darknet", "caffe"):
-    app.command(_program, rich_help_panel="Migrate", help=f"Stand in for the {_program} program.")(
-        _stand_in
+def make_app(arguments: Sequence[str] = ()) -> typer.Typer:
+    """The program, with only the command that the arguments name if they name one."""
+    app = typer.Typer(
+        cls=Commands,
+        callback=darkroast,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": HELP_FLAGS, "max_content_width": 100},
     )
+    for name in COMMANDS.keys() & arguments[:1] or COMMANDS:
+        panel, home = COMMANDS[name]
+        module, _, function = home.rpartition(".")
+        command = getattr(importlib.import_module(f"darkroast.cli.{module}"), function)
+        loads = "loading" in inspect.signature(command).parameters
+        app.command(name, cls=Command, rich_help_panel=panel)(
+            with_loading_flags(command) if loads else command
+        )
+    for name in ("darknet", "caffe"):
+        app.command(name, rich_help_panel="Migrate", help=f"Stand in for the {name} program.")(
+            _stand_in
+        )
+    return app

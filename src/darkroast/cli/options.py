@@ -16,15 +16,13 @@ from darkroast.errors import Error
 if TYPE_CHECKING:
     from darkroast.network.network import Network
 
+LOADING = "Loading"  # the heading that `--help` folds away
+
 DefinitionArgument: TypeAlias = Annotated[
-    str, Argument(help="A Darknet .cfg or a Caffe .prototxt.", show_default=False)
+    str, Argument(help="A Darknet .cfg or a Caffe .prototxt.")
 ]
-WeightsArgument: TypeAlias = Annotated[
-    str, Argument(help="Its .weights or .caffemodel.", show_default=False)
-]
-OptionalWeights: TypeAlias = Annotated[
-    str | None, Argument(help="Its .weights or .caffemodel.", show_default=False)
-]
+WeightsArgument: TypeAlias = Annotated[str, Argument(help="Its .weights or .caffemodel.")]
+OptionalWeights: TypeAlias = Annotated[str | None, Argument(help="Its .weights or .caffemodel.")]
 JsonFlag: TypeAlias = Annotated[bool, Option("--json", help="Print one JSON document.")]
 DataOption: TypeAlias = Annotated[
     str | None,
@@ -33,7 +31,7 @@ DataOption: TypeAlias = Annotated[
 
 
 def _flag(text: str, *names: str, metavar: str | None = None) -> Any:
-    return Option(*names, help=text, metavar=metavar, rich_help_panel="Loading", show_default=False)
+    return Option(*names, help=text, metavar=metavar, rich_help_panel=LOADING)
 
 
 DialectOption: TypeAlias = Annotated[
@@ -42,7 +40,7 @@ DialectOption: TypeAlias = Annotated[
 PartialFlag: TypeAlias = Annotated[
     bool, _flag("Accept weights that fit only some layers.", "--partial")
 ]
-ThreadsOption: TypeAlias = Annotated[int | None, _flag("The default is every core.")]
+ThreadsOption: TypeAlias = Annotated[int | None, _flag("The default is every core.", metavar="N")]
 StagesOption: TypeAlias = Annotated[
     list[str] | None, _flag("A Caffe stage; repeat it for more.", "--stage", "--stages")
 ]
@@ -55,9 +53,11 @@ AllowPythonFlag: TypeAlias = Annotated[
 class Loading:
     """`load`'s options, as flags."""
 
-    names: Annotated[str | None, _flag("Class names, one on each line.", metavar="FILE")] = None
+    names: Annotated[str | None, Option(help="Class names, one on each line.", metavar="FILE")] = (
+        None
+    )
     engine: Annotated[str, _flag("auto, native, onnxruntime, openvino or torch.")] = "auto"
-    device: Annotated[str, _flag("cpu, cuda or cuda:N.")] = "cpu"
+    device: Annotated[str, Option(help="cpu, cuda or cuda:N.")] = "cpu"
     threads: ThreadsOption = None
     optimize: Annotated[
         str | None, _flag("speed, startup or none. The default suits the work.")

@@ -27,13 +27,9 @@ def dump(
     weights: WeightsArgument,
     source: Annotated[
         str,
-        Argument(
-            metavar="INPUT",
-            help="A picture, or the input itself: .npy, .npz, .txt or .bin.",
-            show_default=False,
-        ),
+        Argument(metavar="INPUT", help="A picture, or the input itself: .npy, .npz, .txt or .bin."),
     ],
-    out: Annotated[str, Option(metavar="DIR", help="The folder to write.", show_default=False)],
+    out: Annotated[str, Option(metavar="DIR", help="The folder to write.")],
     format: Annotated[str, Option(help="txt, npy or bin (raw float32).")] = "txt",
     digits: Annotated[int, Option(help="After the point, in txt.", min=0, max=50)] = 6,
     nhwc: Annotated[bool, Option("--nhwc", help="Write maps with their channels last.")] = False,
@@ -72,8 +68,8 @@ def dump(
 
 def diff(
     loading: Loading,
-    a: Annotated[str, Argument(help="A dump folder: the reference.", show_default=False)],
-    b: Annotated[str, Argument(help="Another: the port.", show_default=False)],
+    a: Annotated[str, Argument(help="A dump folder: the reference.")],
+    b: Annotated[str, Argument(help="Another: the port.")],
     model: Annotated[
         str | None,
         Option(metavar="DEFINITION", help="With --weights: also find each layer's own error."),
@@ -161,10 +157,7 @@ def convert(
     weights: WeightsArgument,
     out: Annotated[
         str,
-        Argument(
-            help="An .onnx file, or a .prototxt, which gets a .caffemodel beside it.",
-            show_default=False,
-        ),
+        Argument(help="An .onnx file, or a .prototxt, which gets a .caffemodel beside it."),
     ],
     heads: Annotated[str, Option(help="ONNX detectors: raw, logits, decoded or nms.")] = "raw",
     dynamic: Annotated[

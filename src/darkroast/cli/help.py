@@ -1,0 +1,77 @@
+"""Help pages: plain, quick to print, and with the seldom needed options folded away."""
+
+import sys
+import textwrap
+from itertools import groupby
+from typing import Any
+
+from typer.core import TyperCommand, TyperGroup
+
+from darkroast.cli.options import LOADING
+
+HELP_FLAGS = ["--help", "-h", "--help-all"]
+
+
+def _spelling(parameter: Any) -> str:
+    value = parameter.metavar or parameter.name.upper()
+    if parameter.param_type_name == "argument":
+        return str(value + "..." * (parameter.nargs < 0 and not parameter.metavar))
+    return " / ".join(parameter.opts + parameter.secondary_opts) + f" {value}" * (
+        not parameter.is_flag
+    )
+
+
+def _row(parameter: Any) -> tuple[str, str]:
+    is_told = parameter.default is not None and not isinstance(parameter.default, bool)
+    note = f" [default: {parameter.default}]" * is_told
+    is_required = parameter.required and parameter.param_type_name == "option"
+    return _spelling(parameter), parameter.help + (" [required]" if is_required else note)
+
+
+def _section(formatter: Any, title: str, rows: list[tuple[str, str]]) -> None:
+    if rows:
+        with formatter.section(title):
+            formatter.write_dl(rows)
+
+
+class Command(TyperCommand):
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        arguments = (p for p in self.params if p.param_type_name == "argument")
+        spelt = (
+            _spelling(p) if p.required or p.metavar else f"[{_spelling(p)}]" for p in arguments
+        )
+        return [*spelt, "[OPTIONS]"]
+
+    def format_help_text(self, ctx: Any, formatter: Any) -> None:
+        text, _, example = (self.help or "").partition("Example:")
+        formatter.write_paragraph()
+        formatter.write_text(text)
+        # On one line, to be copied.
+        formatter.write(
+            f"\nExample:\n  {' '.join(example.replace('`', '').split())}\n" * bool(example)
+        )
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        panels: dict[str, list[Any]] = {"Arguments": [], "Options": [], LOADING: []}
+        for parameter in self.params:
+            title = (
+                getattr(parameter, "rich_help_panel", None)
+                or f"{parameter.param_type_name.title()}s"
+            )
+            panels.setdefault(title, []).append(parameter)
+        folded = [] if "--help-all" in sys.argv else panels.pop(LOADING)
+        for title, parameters in panels.items():
+            _section(formatter, title, list(map(_row, parameters)))
+        if folded:
+            flags = " ".join(parameter.opts[0] for parameter in folded)
+            lines = textwrap.wrap(flags, formatter.width - 2, break_on_hyphens=False)
+            formatter.write(
+                "\n  ".join([f"\n{LOADING} options, which --help-all describes:", *lines])
+            )
+
+
+class Commands(TyperGroup):
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        for title, group in groupby(self.commands.values(), lambda c: vars(c)["rich_help_panel"]):
+            _section(formatter, title, [(c.name or "", c.get_short_help_str(99)) for c in group])
+        _section(formatter, "Options", list(map(_row, self.params)))
