@@ -42,6 +42,7 @@ class Tested:
     iteration: int
     scores: Sequence[Mapping[str, Any]]  # for each test net
     losses: Sequence[float | None]
+    best_by: float | None = None  # the score that picks the best weights, if one does
     is_scheduled: bool = False
 
 

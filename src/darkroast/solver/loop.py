@@ -2,8 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any, Protocol
@@ -14,12 +13,15 @@ from torch import Tensor
 from darkroast.errors import Error
 from darkroast.solver import events
 from darkroast.solver.optimiser import Optimiser
+from darkroast.solver.parameters import Parameters
 from darkroast.solver.ranks import Ranks
 from darkroast.solver.settings import Settings
 from darkroast.solver.signals import Requests
 
 
 class Trainable(Protocol):
+    parameters: Parameters
+
     def run_pass(self, iteration: int, index: int, *, backward: bool, observe: bool) -> Tensor:
         """Run on the next batch, add to the gradients, and return the loss."""
 
@@ -36,14 +38,19 @@ class Trainable(Protocol):
     def test(self, iteration: int) -> events.Tested: ...
 
 
+class Saver(Protocol):
+    def write(self, iteration: int, settings: Settings) -> Sequence[str]:
+        """Save the run, and return the paths written."""
+
+
 class Loop:
     def __init__(
-        self, settings: Settings, job: Trainable, optimiser: Optimiser, ranks: Ranks
+        self, settings: Settings, job: Trainable, optimiser: Optimiser, saver: Saver, ranks: Ranks
     ) -> None:
-        self.settings, self.job, self.optimiser, self.ranks = settings, job, optimiser, ranks
+        self.settings, self.job, self.optimiser = settings, job, optimiser
+        self.ranks, self._saver = ranks, saver
         self.iteration = 0  # the updates made so far
         self.listeners: list[events.Listener] = []
-        self.save: Callable[..., Sequence[str]] = lambda final: []  # returns the paths written
         self.requests = Requests()
         self.stopped = False
         self._recent: deque[float] = deque()
@@ -82,7 +89,7 @@ class Loop:
         self._saved_at = self.iteration
         if not self.ranks.leads:
             return []
-        paths = self.save(final=self.iteration >= self.settings.max_iter)
+        paths = self._saver.write(self.iteration, self.settings)
         self.tell(events.Saved(self.iteration, paths))
         return paths
 
@@ -101,15 +108,14 @@ class Loop:
         self.tell(events.Started(t))
         is_displayed = _is_due(t, settings.display)
         observe = is_displayed and settings.debug_info
-        learning, losses = self.optimiser.begin(t + 1), []
-        for index in range(settings.iter_size):
-            is_last = index == settings.iter_size - 1
-            with self.ranks.averaging(learning) if is_last else nullcontext():
-                losses.append(
-                    self.job.run_pass(t, index, backward=True, observe=observe and is_last)
-                )
+        gradient, last = self.job.parameters.gradient.zero_(), settings.iter_size - 1
+        losses = [
+            self.job.run_pass(t, index, backward=True, observe=observe and index == last)
+            for index in range(settings.iter_size)
+        ]
+        self.ranks.average(gradient)
         self.tell(events.GradientsReady(t))
-        loss, norm, requests = self._gather(torch.stack(losses).mean())
+        loss, norm, requests = self._summarise(torch.stack(losses).mean())
         if not (math.isfinite(loss) and math.isfinite(norm)):
             raise Error(
                 f"training stopped in iteration {t + 1}: {self.job.first_not_finite()}",
@@ -138,16 +144,16 @@ class Loop:
         self.stopped = requests.stop
         return loss
 
-    def _gather(self, loss: Tensor) -> tuple[float, float, Requests]:
+    def _summarise(self, loss: Tensor) -> tuple[float, float, Requests]:
         """All that the host needs of an iteration, in its one wait for the device and the
         others.
         """
         asked = Requests(self.requests.stop, self.requests.snapshot)
-        norm = self.optimiser.gradient_norm().to(loss.device)
+        norm = self.job.parameters.gradient_norm().to(loss.device)
         flags = torch.tensor([asked.stop, asked.snapshot], dtype=norm.dtype).to(
             loss.device, non_blocking=True
         )
-        mean, size, stop, snapshot = self.ranks.mean(
+        mean, size, stop, snapshot = self.ranks.average(
             torch.cat([torch.stack([loss.to(norm.dtype), norm]), flags])
         ).tolist()
         if asked.stop:

@@ -5,9 +5,8 @@ import importlib
 import os
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -17,8 +16,6 @@ from torch import Tensor
 from darkroast.errors import Error
 
 Item = TypeVar("Item")
-
-_BUCKET_VALUES = 2**22
 
 
 class Ranks:
@@ -41,38 +38,18 @@ class Ranks:
                 dist.broadcast_object_list(box)
         return box[0]
 
-    def copy_leader(self, tensors: Sequence[Tensor]) -> None:
-        for tensor in tensors if self.world > 1 else ():
+    def copy_leader(self, values: Tensor) -> None:
+        if self.world > 1:
             with _exchange():
-                dist.broadcast(tensor.data, 0)
+                dist.broadcast(values, 0)
 
-    def mean(self, values: Tensor) -> Tensor:
+    def average(self, values: Tensor) -> Tensor:
+        """In place."""
         if self.world > 1:
             with _exchange():
                 dist.all_reduce(values)
-        return values / self.world
-
-    @contextmanager
-    def averaging(self, tensors: Sequence[Tensor]) -> Iterator[None]:
-        """Average the gradients of a backward pass in the block, bucket by bucket as they
-        appear.
-        """
-        if self.world == 1:
-            yield
-            return
-        buckets = _Buckets(tensors)
-        hooks = [
-            tensor.register_post_accumulate_grad_hook(partial(buckets.arrived, index))
-            for index, bucket in enumerate(buckets.members)
-            for tensor in bucket
-        ]
-        try:
-            yield
-        finally:
-            for hook in hooks:
-                hook.remove()
-        with _exchange():
-            buckets.finish(self.world)
+            values /= self.world
+        return values
 
 
 @contextmanager
@@ -121,38 +98,3 @@ def _name_attempt(store: Any, rank: int, world: int) -> str:
             store.set(f"darkroast/answer/{store.get(f'darkroast/asks/{other}').decode()}", name)
             time.sleep(0.05)
     return name
-
-
-class _Buckets:
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self.members: list[list[Tensor]] = []
-        room = 0
-        for tensor in reversed(tensors):  # the order of the backward pass
-            if room <= 0:
-                self.members.append([])
-                room = _BUCKET_VALUES
-            self.members[-1].append(tensor)
-            room -= tensor.numel()
-        self._waiting = [len(bucket) for bucket in self.members]
-        self._sent: list[tuple[Tensor, Any]] = []
-
-    def arrived(self, index: int, tensor: Tensor) -> None:
-        self._waiting[index] -= 1
-        # Every process must send in the same order, so a bucket waits for those before it.
-        while len(self._sent) < len(self.members) and not self._waiting[len(self._sent)]:
-            self._send()
-
-    def _send(self) -> None:
-        bucket = self.members[len(self._sent)]
-        flat = torch.cat(
-            [(torch.zeros_like(t) if t.grad is None else t.grad).flatten() for t in bucket]
-        )
-        self._sent.append((flat, dist.all_reduce(flat, async_op=True)))
-
-    def finish(self, world: int) -> None:
-        while len(self._sent) < len(self.members):
-            self._send()
-        for bucket, (flat, work) in zip(self.members, self._sent):
-            work.wait()
-            for tensor, part in zip(bucket, flat.div_(world).split([t.numel() for t in bucket])):
-                tensor.grad = part.view(tensor.shape)

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, TypeVar
 from darkroast.solver.settings import Settings
 
 if TYPE_CHECKING:
-    from darkroast.solver.tensor_list import TensorList
+    from torch import Tensor
 
-Function = TypeVar("Function", bound=Callable[..., "tuple[TensorList, ...]"])
+Function = TypeVar("Function", bound=Callable[..., "tuple[Tensor, ...]"])
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Update:
 
 @dataclass(frozen=True)
 class Rule:
-    apply: Callable[..., tuple[TensorList, ...]]
+    apply: Callable[..., tuple[Tensor, ...]]
     histories: int
 
 
@@ -45,43 +45,41 @@ def rule(name: str, *, histories: int) -> Callable[[Function], Function]:
 
 
 @rule("SGD", histories=1)
-def sgd(update: Update, g: TensorList, h: TensorList) -> tuple[TensorList, TensorList]:
+def sgd(update: Update, g: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
     """The rate goes inside the velocity, so a drop in it takes effect gradually."""
     h = update.settings.momentum * h + update.rate * g
     return h, h
 
 
 @rule("Darknet", histories=1)
-def darknet_sgd(update: Update, g: TensorList, h: TensorList) -> tuple[TensorList, TensorList]:
+def darknet_sgd(update: Update, g: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
     """The rate stays outside the velocity, as in PyTorch."""
     h = update.settings.momentum * h + g
     return update.rate * h, h
 
 
 @rule("Nesterov", histories=1)
-def nesterov(update: Update, g: TensorList, h: TensorList) -> tuple[TensorList, TensorList]:
+def nesterov(update: Update, g: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
     momentum = update.settings.momentum
     new = momentum * h + update.rate * g
     return (1 + momentum) * new - momentum * h, new
 
 
 @rule("AdaGrad", histories=1)
-def adagrad(update: Update, g: TensorList, h: TensorList) -> tuple[TensorList, TensorList]:
+def adagrad(update: Update, g: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
     h = h + g * g
     return update.rate * g / (h.sqrt() + update.settings.delta), h
 
 
 @rule("RMSProp", histories=1)
-def rmsprop(update: Update, g: TensorList, h: TensorList) -> tuple[TensorList, TensorList]:
+def rmsprop(update: Update, g: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
     decay = update.settings.rms_decay
     h = decay * h + (1 - decay) * g * g
     return update.rate * g / (h.sqrt() + update.settings.delta), h
 
 
 @rule("AdaDelta", histories=2)
-def adadelta(
-    update: Update, g: TensorList, h: TensorList, v: TensorList
-) -> tuple[TensorList, TensorList, TensorList]:
+def adadelta(update: Update, g: Tensor, h: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     momentum, delta = update.settings.momentum, update.settings.delta
     h = momentum * h + (1 - momentum) * g * g
     step = g * ((v + delta) / (h + delta)).sqrt()
@@ -91,12 +89,12 @@ def adadelta(
 @rule("Adam", histories=2)
 def adam(
     update: Update,
-    g: TensorList,
-    h: TensorList,
-    v: TensorList,
+    g: Tensor,
+    h: Tensor,
+    v: Tensor,
     *,
     delta_after_correction: bool = False,
-) -> tuple[TensorList, TensorList, TensorList]:
+) -> tuple[Tensor, Tensor, Tensor]:
     """Caffe adds delta to the root of the second moment before correcting its bias."""
     beta1, beta2, delta = update.settings.momentum, update.settings.momentum2, update.settings.delta
     h, v = beta1 * h + (1 - beta1) * g, beta2 * v + (1 - beta2) * g * g
@@ -106,7 +104,5 @@ def adam(
 
 
 @rule("DarknetAdam", histories=2)
-def darknet_adam(
-    update: Update, g: TensorList, h: TensorList, v: TensorList
-) -> tuple[TensorList, TensorList, TensorList]:
+def darknet_adam(update: Update, g: Tensor, h: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return adam(update, g, h, v, delta_after_correction=True)

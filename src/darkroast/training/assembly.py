@@ -28,7 +28,6 @@ from darkroast.network.definition import Definition
 from darkroast.network.loading import read_definition
 from darkroast.network.session import Session
 from darkroast.projects.check import read_dataset, splits_of
-from darkroast.solver import events
 from darkroast.solver.loop import Loop
 from darkroast.solver.optimiser import Optimiser
 from darkroast.solver.ranks import Ranks
@@ -128,9 +127,18 @@ def assemble(request: Request) -> Run:
         _load_start(job, starts, request.partial)
     if request.test_interval is not None:
         settings = replace(settings, test_interval=request.test_interval)
-    ranks.copy_leader(list(job.tensors.values()))
-    loop = Loop(settings, job, Optimiser(settings.type, session.graph.params, job.tensors), ranks)
-    return Run(job, loop, _snapshots(job, loop, solver, data_file, request), solver)
+    ranks.copy_leader(job.parameters.values)
+    optimiser = Optimiser(settings.type, job.parameters)
+    average = Average(settings, session.graph, job.tensors)
+    if solver:
+        snapshots: Snapshots = CaffeSnapshots(solver, request.out, job, optimiser, average)
+    else:
+        name = os.path.basename(request.definition).partition(".")[0]
+        folder = request.out or (data_file.backup if data_file else "backup")
+        snapshots = DarknetCheckpoints(os.path.join(folder, name), job, optimiser, average)
+    loop = Loop(settings, job, optimiser, snapshots, ranks)
+    loop.listeners += [average, snapshots]
+    return Run(job, loop, snapshots, solver)
 
 
 def _read_solver(text: str, path: str, rule: str | None) -> SolverFile:
@@ -209,30 +217,5 @@ def _load_start(job: Job, paths: Sequence[files.PathLike], partial: bool) -> Non
     job.session.warn_of_fresh(
         job.session.load_weights(paths, allow_fresh=True, allow_extra=partial), paths[-1]
     )
-
-
-def _snapshots(
-    job: Job, loop: Loop, solver: SolverFile | None, data_file: DataFile | None, request: Request
-) -> Snapshots:
-    average = Average(loop.settings, job.session.graph, job.tensors)
-    if solver:
-        snapshots: Snapshots = CaffeSnapshots(solver, request.out, job, loop, average)
-    else:
-        name = os.path.basename(request.definition).partition(".")[0]
-        folder = request.out or (data_file.backup if data_file else "backup")
-        snapshots = DarknetCheckpoints(os.path.join(folder, name), job, loop, average)
-
-    def follow(event: events.Event) -> None:
-        if isinstance(event, events.Updated):
-            average.update(loop.iteration)
-        if (
-            isinstance(event, events.Tested)
-            and event.is_scheduled
-            and event.scores
-            and isinstance(job, DarknetJob)
-        ):
-            snapshots.keep_if_best(next(iter(event.scores[0].values())))
-
-    loop.listeners.append(follow)
-    loop.save = snapshots.write
-    return snapshots
+    if isinstance(job, DarknetJob):
+        job.seen = 0

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from darkroast.graph.core import Graph
+from darkroast.solver import events
 from darkroast.solver.settings import Settings
 
 _SETTLING = 1000  # iterations that go on from the average, so that batch statistics catch up
@@ -24,8 +25,11 @@ class Average:
         self.values: dict[str, Tensor] = {}
 
     @torch.no_grad()
-    def update(self, iteration: int) -> None:
+    def __call__(self, event: events.Event) -> None:
         """A run too short to settle averages to its end, and keeps its own weights."""
+        if not isinstance(event, events.Updated):
+            return
+        iteration = event.iteration + 1
         if not self._live or iteration < self._start or iteration > self._end > self._start:
             return
         if not self.values:

@@ -1,11 +1,12 @@
 """Training a Caffe net: its data layers, its weighted losses and its test nets."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from darkroast.caffe.definition import CaffeDefinition
 from darkroast.data.batches import GivenBatches
 from darkroast.data.prefetch import Stream
 from darkroast.engines.pytorch.runner import to_array
@@ -29,6 +30,7 @@ class CaffeJob(Job):
         mixed_precision: bool,
     ) -> None:
         super().__init__(session, max_iter=settings.max_iter, mixed_precision=mixed_precision)
+        self.definition = cast(CaffeDefinition, session.definition)
         self._tests, self.test_sessions = tests, [test for test, _ in tests]
         self._given = None if data is None else Stream(GivenBatches(data), workers=0)
         self.held_inputs: dict[str, Any] = {}  # what a pycaffe script has put in the input blobs
@@ -75,6 +77,13 @@ class CaffeJob(Job):
             [values[value].float().sum() * weight for value, weight in batch.graph.losses.items()]
         ).sum()
         return Objective(loss, [(loss, torch.ones_like(loss))])
+
+    def write_snapshot_weights(
+        self, stem: str, hdf5: bool, diffs: Mapping[str, Array] | None
+    ) -> str:
+        session, path = self.session, f"{stem}.caffemodel{'.h5' * hdf5}"
+        self.definition.write_weights(path, session.graph, session.weights, diffs=diffs)
+        return path
 
     def last_outputs(self) -> Mapping[str, Any]:
         return {

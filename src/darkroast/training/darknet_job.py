@@ -1,7 +1,8 @@
 """Training a Darknet net: its batches, its heads' losses and its validation."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from darkroast.data.prefetch import Stream
 from darkroast.engines.pytorch.runner import to_tensor
 from darkroast.errors import Error
 from darkroast.evaluation.scores import score_classifier, score_detector
-from darkroast.graph.core import Graph
+from darkroast.graph.core import Array, Graph
 from darkroast.graph.heads import BoxHead, Head
 from darkroast.losses.heads import head_gradient, values_needed
 from darkroast.network.session import Session
@@ -34,9 +35,8 @@ class DarknetJob(Job):
         mixed_precision: bool,
     ) -> None:
         super().__init__(session, max_iter=settings.max_iter, mixed_precision=mixed_precision)
-        assert isinstance(session.definition, DarknetDefinition)
-        self.definition, self._passes = session.definition, settings.iter_size
-        self.seen = 0  # pictures, as Darknet counts them
+        self.definition = cast(DarknetDefinition, session.definition)
+        self._passes = settings.iter_size
         self._dataset = data if isinstance(data, Dataset) else None
         self._stream: Stream[Any] | None = None
         if isinstance(data, Dataset):
@@ -51,6 +51,22 @@ class DarknetJob(Job):
             deltas=True,
         )
         self.definition.report()
+
+    @property
+    def seen(self) -> int:
+        """Pictures, as Darknet counts them."""
+        return self.definition.header.seen
+
+    @seen.setter
+    def seen(self, count: int) -> None:
+        self.definition.header = replace(self.definition.header, seen=count)
+
+    def write_snapshot_weights(
+        self, stem: str, hdf5: bool, diffs: Mapping[str, Array] | None
+    ) -> str:
+        session, path = self.session, f"{stem}.weights"
+        self.definition.write_weights(path, session.graph, session.weights)
+        return path
 
     def _pictures(self, index: int) -> Any:
         assert self._dataset
@@ -116,9 +132,9 @@ class DarknetJob(Job):
         self.session.states = {}
         try:
             if self._dataset.is_detection:
-                return events.Tested(
-                    iteration, [{"map": score_detector(self.session, samples).map}], [None]
-                )
-            return events.Tested(iteration, [score_classifier(self.session, samples)], [None])
+                scores = {"map": score_detector(self.session, samples).map}
+            else:
+                scores = score_classifier(self.session, samples)
+            return events.Tested(iteration, [scores], [None], next(iter(scores.values())))
         finally:
             self.session.states = states

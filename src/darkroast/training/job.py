@@ -15,11 +15,12 @@ from darkroast.engines.pytorch.devices import exact_float32, find_device
 from darkroast.engines.pytorch.interpreter import Interpreter
 from darkroast.engines.pytorch.runner import Tensors, to_array, to_tensor
 from darkroast.engines.pytorch.training_ops import seeded
-from darkroast.graph.core import PROGRESS, Graph, Layer
+from darkroast.graph.core import PROGRESS, Array, Graph, Layer
 from darkroast.network.session import Session
 from darkroast.passes.pipelines import for_training
 from darkroast.passes.structure import select
 from darkroast.solver import events
+from darkroast.solver.parameters import Parameters
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Job(ABC):
     def __init__(self, session: Session, *, max_iter: int, mixed_precision: bool) -> None:
         self.session, self.device = session, find_device(session.options.device)
         self.tensors = Tensors.of(session.weights, self.device).take(session.graph.params)
+        self.parameters = Parameters(session.graph.params, self.tensors)
         self.test_sessions: list[Session] = []
         self._max_iter, self._mixed_precision = max_iter, mixed_precision
         self._interpreters = lru_cache(32)(self._compile)
@@ -64,6 +66,12 @@ class Job(ABC):
     @abstractmethod
     def test(self, iteration: int) -> events.Tested: ...
 
+    @abstractmethod
+    def write_snapshot_weights(
+        self, stem: str, hdf5: bool, diffs: Mapping[str, Array] | None
+    ) -> str:
+        """Write the weights of a solver file's snapshot, and return their path."""
+
     def reseed(self, seed: int) -> None:
         for stream in self.streams():
             stream.discard()
@@ -81,6 +89,8 @@ class Job(ABC):
         if not index:
             self._batches, self._iteration = [], iteration
         self._batches.append(self.next_batch())
+        for key in self.parameters.learning(iteration + 1):
+            self.tensors[key].requires_grad_().grad = self.parameters.gradients[key]
         with torch.set_grad_enabled(backward), exact_float32(self.device):
             values = self._forward(index, observe)
             objective = self.objective(self._batches[-1], values)

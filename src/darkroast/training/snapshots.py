@@ -12,13 +12,14 @@ import numpy as np
 import torch
 
 from darkroast import files
-from darkroast.caffe.definition import CaffeDefinition
 from darkroast.caffe.solver_file import SolverFile
 from darkroast.caffe.state_file import SolverState, read_state, write_state
 from darkroast.engines.pytorch.runner import to_array
 from darkroast.errors import Error
 from darkroast.graph.core import Array
-from darkroast.solver.loop import Loop
+from darkroast.solver import events
+from darkroast.solver.optimiser import Optimiser
+from darkroast.solver.settings import Settings
 from darkroast.training.averaging import Average
 from darkroast.training.darknet_job import DarknetJob
 from darkroast.training.job import Job
@@ -26,8 +27,8 @@ from darkroast.training.resume_file import Resume, read_resume, write_snapshot
 
 
 class Snapshots(ABC):
-    def __init__(self, prefix: str, job: Job, loop: Loop, average: Average) -> None:
-        self.prefix, self.job, self.loop, self.average = prefix, job, loop, average
+    def __init__(self, prefix: str, job: Job, optimiser: Optimiser, average: Average) -> None:
+        self.prefix, self.job, self.optimiser, self.average = prefix, job, optimiser, average
         self.folder = os.path.dirname(prefix) or "."
         self.best_score: float | None = None
 
@@ -35,10 +36,10 @@ class Snapshots(ABC):
     def latest(self) -> str | None: ...
 
     @abstractmethod
-    def _write(self, *, final: bool) -> list[str]: ...
+    def _write(self, iteration: int, settings: Settings) -> list[str]: ...
 
     @abstractmethod
-    def _read(self, path: str) -> None:
+    def _read(self, path: str, settings: Settings) -> tuple[int, Settings]:
         """Restore what the original program would."""
 
     def prepare(self) -> None:
@@ -49,11 +50,11 @@ class Snapshots(ABC):
         ):
             path.unlink(missing_ok=True)
 
-    def write(self, *, final: bool) -> list[str]:
+    def write(self, iteration: int, settings: Settings) -> list[str]:
         for layer in self.job.session.graph.layers:
             if not all(self.job.tensors[key].isfinite().all() for key in layer.params):
                 raise Error(
-                    f"training stopped after iteration {self.loop.iteration}: the weights of layer "
+                    f"training stopped after iteration {iteration}: the weights of layer "
                     f"{layer.name} are not finite",
                     where=layer.place,
                     hint=(
@@ -61,11 +62,12 @@ class Snapshots(ABC):
                         "intact"
                     ),
                 )
-        return self._write(final=final)
+        return self._write(iteration, settings)
 
-    def restore(self, path: str) -> None:
+    def restore(self, path: str, settings: Settings) -> tuple[int, Settings]:
+        """Return the iteration and the settings to go on with."""
         resume, job = read_resume(path), self.job
-        self._read(path)
+        iteration, settings = self._read(path, settings)
         job.reseed(resume.seed if resume else job.session.shard.seed)
         self.best_score = resume.best_score if resume else None
         for stream in job.streams():
@@ -80,33 +82,36 @@ class Snapshots(ABC):
         self.average.values = {
             key: torch.tensor(a, device=job.device) for key, a in _under(arrays, "average/").items()
         }
-        if resume:
-            self.loop.iteration = resume.iteration
-            for stream, position in zip(job.streams(), resume.positions):
-                stream.position = position
-            if history := _under(arrays, "history/"):
-                self._set_history([history[str(index)] for index in range(len(history))], path)
+        if not resume:
+            return iteration, settings
+        for stream, position in zip(job.streams(), resume.positions):
+            stream.position = position
+        if history := _under(arrays, "history/"):
+            self._set_history(
+                [history[str(index)] for index in range(len(history))], path, settings
+            )
+        return resume.iteration, settings
+
+    def _histories(self) -> list[torch.Tensor]:
+        split = self.job.parameters.split
+        return [tensor for buffer in self.optimiser.histories for tensor in split(buffer).values()]
 
     def history(self) -> list[Array]:
-        return [
-            to_array(tensor)
-            for history in self.loop.optimiser.histories
-            for tensor in history.values()
-        ]
+        return [to_array(tensor) for tensor in self._histories()]
 
-    def _set_history(self, arrays: list[Array], path: str) -> None:
-        slots = [(history, key) for history in self.loop.optimiser.histories for key in history]
-        if [array.size for array in arrays] != [history[key].numel() for history, key in slots]:
+    def _set_history(self, arrays: list[Array], path: str, settings: Settings) -> None:
+        slots = self._histories()
+        if [array.size for array in arrays] != [slot.numel() for slot in slots]:
             raise Error(
                 f"has {len(arrays)} history blobs that do not fit the {len(slots)} of this net "
-                f"under {self.loop.settings.type}",
+                f"under {settings.type}",
                 where=path,
                 hint="resume with the net and solver type that wrote it, or start from its weights",
             )
-        for (history, key), array in zip(slots, arrays):
-            history[key] = torch.tensor(array, device=self.job.device).reshape(history[key].shape)
+        for slot, array in zip(slots, arrays):
+            slot.copy_(torch.tensor(array).reshape(slot.shape))
 
-    def _resume(self, *, with_history: bool) -> Resume:
+    def _resume(self, iteration: int, *, with_history: bool) -> Resume:
         job = self.job
         arrays = {
             f"history/{index}": array
@@ -121,14 +126,10 @@ class Snapshots(ABC):
                 for name, s in session.states.items()
             }
         positions = [stream.position for stream in job.streams()]
-        return Resume(
-            self.loop.iteration, job.session.shard.seed, positions, self.best_score, arrays
-        )
+        return Resume(iteration, job.session.shard.seed, positions, self.best_score, arrays)
 
     def write_weights(self, path: files.PathLike) -> None:
         session = self.job.session
-        if isinstance(self.job, DarknetJob):
-            self.job.definition.header = replace(self.job.definition.header, seen=self.job.seen)
         session.definition.write_weights(path, session.graph, session.weights)
 
     def _load_weights(self, path: str, *, allow_fresh: bool) -> None:
@@ -136,15 +137,14 @@ class Snapshots(ABC):
         session.warn_of_fresh(
             session.load_weights([path], allow_fresh=allow_fresh, whole=True), path
         )
-        if isinstance(self.job, DarknetJob):
-            self.job.seen = self.job.definition.header.seen
 
-    def keep_if_best(self, score: float) -> list[str]:
-        if self.best_score is not None and score <= self.best_score:
-            return []
-        self.best_score = score
-        self.write_weights(path := f"{self.prefix}_best.weights")
-        return [path]
+    def __call__(self, event: events.Event) -> None:
+        """Keep the weights with the best score."""
+        if isinstance(event, events.Tested) and event.is_scheduled and event.best_by is not None:
+            best = self.best_score
+            if best is None or event.best_by > best:
+                self.best_score = event.best_by
+                self.write_weights(f"{self.prefix}_best.weights")
 
 
 def _under(arrays: Mapping[str, Array], prefix: str) -> dict[str, Array]:
@@ -161,11 +161,8 @@ class DarknetCheckpoints(Snapshots):
     def latest(self) -> str | None:
         return path if os.path.exists(path := f"{self.prefix}_last.weights") else None
 
-    def _write(self, *, final: bool) -> list[str]:
-        iteration, every = (
-            self.loop.iteration,
-            10000 if self.loop.settings.max_iter >= 10000 else 1000,
-        )
+    def _write(self, iteration: int, settings: Settings) -> list[str]:
+        every, final = 10000 if settings.max_iter >= 10000 else 1000, iteration >= settings.max_iter
         names = (
             [str(iteration)] * (iteration > 0 and iteration % every == 0)
             + ["final"] * final
@@ -173,7 +170,7 @@ class DarknetCheckpoints(Snapshots):
         )
         paths, resume = (
             [f"{self.prefix}_{name}.weights" for name in names],
-            self._resume(with_history=True),
+            self._resume(iteration, with_history=True),
         )
         if final and self.average.values:
             with self.average.applied():
@@ -182,19 +179,19 @@ class DarknetCheckpoints(Snapshots):
             write_snapshot(path, self.write_weights, resume)
         return paths
 
-    def _read(self, path: str) -> None:
+    def _read(self, path: str, settings: Settings) -> tuple[int, Settings]:
         self._load_weights(path, allow_fresh=False)
-        self.loop.iteration = self.job.seen // (
-            self.job.definition.rows_per_pass * self.loop.settings.iter_size
-        )
-        self._set_history([np.zeros_like(array) for array in self.history()], path)
+        for history in self.optimiser.histories:
+            history.zero_()
+        return self.job.seen // (self.job.definition.rows_per_pass * settings.iter_size), settings
 
-    def restore(self, path: str) -> None:
-        super().restore(path)
+    def restore(self, path: str, settings: Settings) -> tuple[int, Settings]:
+        iteration, settings = super().restore(path, settings)
         # Darknet draws its pictures at random, so a run goes on with new ones, at its own sizes.
         for stream in self.job.streams():
             if stream.workers and not stream.position:
-                stream.position = self.loop.iteration * self.loop.settings.iter_size
+                stream.position = iteration * settings.iter_size
+        return iteration, settings
 
 
 class CaffeSnapshots(Snapshots):
@@ -203,10 +200,10 @@ class CaffeSnapshots(Snapshots):
         solver: SolverFile,
         folder: files.PathLike | None,
         job: Job,
-        loop: Loop,
+        optimiser: Optimiser,
         average: Average,
     ) -> None:
-        super().__init__(solver.snapshot_prefix(folder), job, loop, average)
+        super().__init__(solver.snapshot_prefix(folder), job, optimiser, average)
         self._solver = solver
 
     def latest(self) -> str | None:
@@ -220,35 +217,26 @@ class CaffeSnapshots(Snapshots):
         newest = max(matches, key=lambda match: int(match[1]), default=None)
         return os.path.join(os.path.dirname(self.prefix), newest[0]) if newest else None
 
-    def _write(self, *, final: bool) -> list[str]:
-        session, loop, hdf5 = self.job.session, self.loop, self._solver.uses_hdf5
-        stem, ending = f"{self.prefix}_iter_{loop.iteration}", ".h5" * hdf5
-        if isinstance(session.definition, CaffeDefinition):
-            # After an update, Caffe's diffs hold the step that it took.
-            steps = loop.optimiser.steps.items() if self._solver.message.snapshot_diff else None
-            diffs = None if steps is None else {key: to_array(step) for key, step in steps}
-            session.definition.write_weights(
-                weights := f"{stem}.caffemodel{ending}", session.graph, session.weights, diffs=diffs
-            )
-        else:
-            self.write_weights(weights := f"{stem}.weights")
+    def _write(self, iteration: int, settings: Settings) -> list[str]:
+        stem, hdf5 = f"{self.prefix}_iter_{iteration}", self._solver.uses_hdf5
+        diffs = None
+        if self._solver.message.snapshot_diff:  # after an update, Caffe's diffs hold its step
+            diffs = {key: to_array(step) for key, step in self.optimiser.steps.items()}
+        weights = self.job.write_snapshot_weights(stem, hdf5, diffs)
         state = SolverState(
-            loop.iteration,
-            weights,
-            loop.settings.schedule.steps_taken(loop.iteration),
-            self.history(),
+            iteration, weights, settings.schedule.steps_taken(iteration), self.history()
         )
-        path = f"{stem}.solverstate{ending}"
+        path = f"{stem}.solverstate{'.h5' * hdf5}"
         write_snapshot(
             path,
             lambda scratch: write_state(scratch, state, hdf5=hdf5),
-            self._resume(with_history=False),
+            self._resume(iteration, with_history=False),
         )
         return [weights, path]
 
-    def _read(self, path: str) -> None:
+    def _read(self, path: str, settings: Settings) -> tuple[int, Settings]:
         state = read_state(path)
-        self._set_history(state.history, path)
+        self._set_history(state.history, path, settings)
         # A snapshot's weights lie beside it, wherever the pair has been moved to.
         beside = os.path.join(os.path.dirname(path), os.path.basename(state.learned_net))
         if state.learned_net:
@@ -256,7 +244,5 @@ class CaffeSnapshots(Snapshots):
                 beside if os.path.exists(beside) else files.locate(state.learned_net, path),
                 allow_fresh=True,
             )
-        self.loop.iteration = state.iteration
-        self.loop.settings = replace(
-            self.loop.settings, schedule=self._solver.schedule(state.iteration, state.current_step)
-        )
+        schedule = self._solver.schedule(state.iteration, state.current_step)
+        return state.iteration, replace(settings, schedule=schedule)

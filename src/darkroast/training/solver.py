@@ -156,7 +156,7 @@ class Solver:
             run.loop.ranks.from_leader(run.snapshots.latest()) if path is None else os.fspath(path)
         )
         if found is not None:
-            run.snapshots.restore(found)
+            run.loop.iteration, run.loop.settings = run.snapshots.restore(found, self.settings)
         return found
 
     def add_callback(
