@@ -1,6 +1,6 @@
 """Running a network on pictures: detection and classification."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from darkroast.data.prefetch import map_ahead
-from darkroast.detection.boxes import library, to_corners
+from darkroast.detection.boxes import from_corners, library, to_corners
 from darkroast.detection.decode import decode_candidates
 from darkroast.detection.hierarchy import absolute
 from darkroast.detection.nms import greedy_keep
@@ -69,7 +69,7 @@ def prepare_all(session: Session, pictures: Sequence[Picture]) -> Iterator[Prepa
 
 
 def _batches(
-    session: Session, prepared: Iterable[Prepared]
+    session: Session, prepared: Iterable[Prepared], most: int | None
 ) -> Iterator[tuple[Graph, dict[str, Array], list[Prepared]]]:
     """A GPU wants several pictures at once. A CPU is fastest with one, which stays in its cache."""
     is_batched = (
@@ -78,7 +78,7 @@ def _batches(
         and session.preparation.fit != "own"
     )
     items, (name, _) = iter(prepared), picture_input(session)
-    while batch := list(islice(items, _GPU_BATCH if is_batched else 1)):
+    while batch := list(islice(items, (most or _GPU_BATCH) if is_batched else 1)):
         x = np.stack([item.planes for item in batch]) if is_batched else batch[0].planes[None]
         graph = session.graph_for({name: x.shape})
         yield graph, {graph.inputs[name]: x}, batch
@@ -109,8 +109,19 @@ def _names(session: Session, classes: Array) -> list[str]:
 
 
 def detect_all(
-    session: Session, prepared: Iterable[Prepared], threshold: float, nms: float | None
+    session: Session,
+    prepared: Iterable[Prepared],
+    threshold: float,
+    nms: float | None,
+    *,
+    classes: Collection[int] | None = None,
+    agnostic: bool = False,
+    batch: int | None = None,
 ) -> Iterator[Detections]:
+    """Each picture's detections, of `classes` alone. With `agnostic`, NMS works across classes.
+
+    `batch` is the most pictures to run at once. With 1, none is read before its turn.
+    """
     if not is_detector(session):
         raise Error(
             "has no detection head",
@@ -123,14 +134,19 @@ def detect_all(
     for name, value in ("threshold", threshold), ("nms", nms or 0):
         if not 0 <= value <= 1:
             raise Error(f"{name} is {value}, but must be from 0 to 1", hint="25 % is 0.25")
-    for graph, feeds, batch in _batches(session, prepared):
+    thresholds = np.full(class_count(session), threshold, np.float32)
+    if classes is not None:
+        thresholds[~np.isin(np.arange(len(thresholds)), list(classes))] = np.inf
+    for graph, feeds, items in _batches(session, prepared, batch):
         find = _boxes_of_heads if box_heads(graph) else _boxes_of_rows
-        picture, boxes, scores, classes = find(session, graph, feeds, batch, threshold, nms)
-        for index, item in enumerate(batch):
+        picture, boxes, scores, labels = find(
+            session, graph, feeds, items, thresholds, nms, agnostic
+        )
+        for index, item in enumerate(items):
             (own,) = np.nonzero(picture == index)
             own = own[np.argsort(-scores[own], kind="stable")]
             corners = boxes[own] * np.array(item.source * 2, np.float32)
-            yield Detections(corners, scores[own], classes[own], _names(session, classes[own]))
+            yield Detections(corners, scores[own], labels[own], _names(session, labels[own]))
 
 
 def _with_candidates(graph: Graph) -> Graph:
@@ -147,19 +163,18 @@ def _boxes_of_heads(
     graph: Graph,
     feeds: dict[str, Array],
     batch: list[Prepared],
-    threshold: float,
+    thresholds: Array,
     nms: float | None,
+    agnostic: bool,
 ) -> list[Array]:
     """Each detection's picture, corners as fractions of the source, score and class."""
     head = box_heads(graph)[-1]
     graph = session.derived(_with_candidates, graph)
-    feeds = {**feeds, graph.inputs[_THRESHOLD]: np.array(threshold, np.float32)}
-    values = session.run(
-        graph, graph.outputs.values(), feeds, on_device=session.options.device != "cpu"
-    )
+    feeds = {**feeds, graph.inputs[_THRESHOLD]: np.array(thresholds.min())}
+    values = session.run(graph, graph.outputs.values(), feeds)
     picture, boxes, scores = (values[value] for value in graph.outputs.values())
     xp, count = library(scores), scores.shape[1]
-    rows, classes = xp.where(scores > threshold)
+    rows, classes = xp.where(scores > thresholds)
     picture, boxes, scores = picture[rows], boxes[rows], scores[rows, classes]
     if session.preparation.fit == "letterbox" and not isinstance(
         head, GridHead
@@ -176,7 +191,11 @@ def _boxes_of_heads(
     found: list[Any] = [picture, to_corners(boxes), scores, classes]
     if nms:
         kept = greedy_keep(
-            boxes, scores, picture * count + classes, nms, head.suppression.distance_power
+            boxes,
+            scores,
+            picture if agnostic else picture * count + classes,
+            nms,
+            head.suppression.distance_power,
         )
         found = [column[kept] for column in found]
     return found if xp is np else [column.cpu().numpy() for column in found]
@@ -187,13 +206,16 @@ def _boxes_of_rows(
     graph: Graph,
     feeds: dict[str, Array],
     batch: list[Prepared],
-    threshold: float,
+    thresholds: Array,
     nms: float | None,
+    agnostic: bool,
 ) -> list[Array]:
     """A DetectionOutput layer has done its own NMS."""
     output = next(head.output for head in reversed(graph.heads) if isinstance(head, RowsHead))
     rows = session.run(graph, [output], feeds)[output].reshape(-1, 7)
-    rows = rows[(rows[:, 2] > threshold) & (rows[:, 1] >= 0)]
+    rows = rows[(rows[:, 2] > thresholds[rows[:, 1].astype(int)]) & (rows[:, 1] >= 0)]
+    if agnostic and nms:
+        rows = rows[greedy_keep(from_corners(rows[:, 3:]), rows[:, 2], rows[:, 0], nms)]
     return [rows[:, 0], rows[:, 3:], rows[:, 2], rows[:, 1].astype(np.int64)]
 
 
@@ -234,7 +256,7 @@ def classify_all(
 ) -> Iterator[Classification]:
     if top < 1:
         raise Error(f"top is {top}, but must be at least 1")
-    for base, feeds, _ in _batches(session, prepared):
+    for base, feeds, _ in _batches(session, prepared, None):
         graph = _with_scores(session, base)
         for scores in session.run(graph, graph.outputs.values(), feeds)[graph.outputs["scores"]]:
             best = np.argsort(-scores, kind="stable")[:top]
