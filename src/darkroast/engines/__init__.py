@@ -18,3 +18,4 @@ class EngineOptions:
     optimize: str = "speed"  # or "startup", or "none"
     calibration: Calibrator | None = field(default=None, hash=False)
     takes_turns: bool = False  # with another engine, so idle threads must not spin
+    precision: str = "float32"

@@ -10,7 +10,7 @@ import platform
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -19,11 +19,13 @@ import numpy as np
 import platformdirs
 
 from darkroast.graph.core import Graph
+from darkroast.graph.weights import Weights
 from darkroast.version import __version__
 
 LIMIT_BYTES, LIMIT_ENTRIES = 2**31, 1024
+_SIZES_KEPT = 2  # entries that hold the same weights, each for another input size
 _SEAL = "seal"
-_ABANDONED_SECONDS = 3600
+_IDLE_SECONDS = 3600
 
 
 def folder() -> Path | None:
@@ -34,15 +36,19 @@ def folder() -> Path | None:
     return platformdirs.user_cache_path("darkroast", appauthor=False, opinion=False) / "models"
 
 
-def key_of(graph: Graph, *more: object) -> str:
-    """Of a graph whose parameters are bound."""
+def key_of(graph: Graph, weights: Weights, *more: object) -> str:
+    """FAMILY-MEMBER, where a family is the same weights and outputs at any input size."""
+    arrays = {**graph.constants, **{key: weights[key] for key in graph.params}}
+    filters = {node.inputs[1] for node in graph.nodes if node.op in ("Conv", "Gemm")}
     nodes = [(node.op, node.inputs, node.outputs, node.attrs) for node in graph.nodes]
     inputs = [(name, graph.shape(value)) for name, value in graph.inputs.items()]
-    checksum = hashlib.sha256(key_for(nodes, inputs, graph.outputs, more).encode())
-    for name, array in graph.constants.items():
-        checksum.update(repr((name, array.shape, array.dtype)).encode())
-        checksum.update(np.ascontiguousarray(array).data)
-    return checksum.hexdigest()[:32]
+    stored = filters.union(graph.params).intersection(arrays)
+    family = hashlib.sha256(key_for(list(graph.outputs), more, () if stored else nodes).encode())
+    member = hashlib.sha256(repr((nodes, inputs, graph.outputs)).encode())
+    for name, array in arrays.items():
+        member.update(repr((name, array.shape, array.dtype)).encode())
+        (family if name in stored else member).update(np.ascontiguousarray(array).data)
+    return f"{family.hexdigest()[:32]}-{member.hexdigest()[:32]}"
 
 
 def key_for(*facts: object) -> str:
@@ -56,7 +62,7 @@ def _environment() -> list[object]:
     with suppress(OSError), open("/proc/cpuinfo") as cpus:
         features = next((line for line in cpus if line.startswith(("flags", "Features"))), features)
     here = Path(__file__).parent  # a checkout changes within a version
-    sources = sorted([*here.with_name("passes").glob("*.py"), *here.glob("native/*.py")])
+    sources = sorted([*here.with_name("passes").glob("*.py"), *here.glob("native/**/*.py")])
     return [__version__, features, list(map(_digest, sources))]
 
 
@@ -91,23 +97,64 @@ def store(key: str, write: Callable[[Path], object]) -> None:
         return
     with suppress(OSError):
         root.mkdir(parents=True, exist_ok=True)
+        if not _make_room_in_family(root, key):
+            return
         scratch = Path(tempfile.mkdtemp(prefix=".", dir=root))
         try:
             write(scratch)
             (scratch / _SEAL).write_text(_fingerprint(scratch))
+            size = _size(scratch)
             scratch.rename(root / key)  # fails if another process was first, which is as good
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
-        _evict(root.iterdir())
+        _account_for(root, size)
 
 
-def _evict(entries: Iterable[Path]) -> None:
-    total = 0
-    for count, entry in enumerate(sorted(entries, key=lambda entry: -entry.stat().st_mtime)):
-        if entry.name.startswith("."):
-            is_unwanted = time.time() - entry.stat().st_mtime > _ABANDONED_SECONDS
+def _make_room_in_family(root: Path, key: str) -> bool:
+    """A program that meets ever new sizes must not write its weights again for each."""
+    family, is_member, _ = key.partition("-")
+    members = list(root.glob(f"{family}-*")) if is_member else []
+    if len(members) < _SIZES_KEPT:
+        return True
+    if idle := next(filter(_is_idle, members), None):
+        shutil.rmtree(idle, ignore_errors=True)
+    return idle is not None
+
+
+def _is_idle(entry: Path) -> bool:
+    return time.time() - entry.stat().st_mtime > _IDLE_SECONDS
+
+
+def _size(entry: Path) -> int:
+    return sum(path.stat().st_size for path in entry.iterdir())
+
+
+def _account_for(root: Path, size: int) -> None:
+    """A ledger lists the entries' sizes, so the folder is scanned only when that says full."""
+    ledger = root.with_suffix(".sizes")
+    with suppress(OSError, ValueError):  # one that is missing or damaged is made again
+        sizes = [*map(int, ledger.read_text().split()), size]
+        if sum(sizes) <= LIMIT_BYTES and len(sizes) <= LIMIT_ENTRIES:
+            with open(ledger, "a") as file:
+                file.write(f"{size}\n")
+            return
+    ledger.write_text("".join(f"{size}\n" for size in _evict(root)))
+
+
+def _evict(root: Path) -> list[int]:
+    """Keep the latest used, leaving a quarter free for many more stores. Give their sizes."""
+    found = []
+    for entry in root.iterdir():
+        with suppress(OSError):  # another process may be evicting too
+            if not entry.name.startswith("."):
+                found.append((entry.stat().st_mtime, _size(entry), entry))
+            elif _is_idle(entry):  # its writer died
+                shutil.rmtree(entry, ignore_errors=True)
+    kept: list[int] = []
+    for _, size, entry in sorted(found, reverse=True):
+        room = LIMIT_BYTES * 3 // 4 if kept else LIMIT_BYTES
+        if sum(kept) + size <= room and len(kept) < LIMIT_ENTRIES * 3 / 4:
+            kept.append(size)
         else:
-            total += sum(path.stat().st_size for path in entry.iterdir())
-            is_unwanted = total > LIMIT_BYTES or count >= LIMIT_ENTRIES
-        if is_unwanted:
             shutil.rmtree(entry, ignore_errors=True)
+    return kept

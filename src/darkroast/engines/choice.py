@@ -4,13 +4,26 @@ import importlib.util
 from dataclasses import replace
 
 from darkroast.engines import EngineOptions, Runner, native
+from darkroast.engines.providers import PROVIDERS
 from darkroast.errors import Error, one_of, require_torch
 from darkroast.graph.core import TORCH_ONLY, Graph
 from darkroast.graph.weights import Weights
 from darkroast.passes.structure import drop_gradients
 
 ENGINES = ("auto", "native", "onnxruntime", "openvino", "torch")
+PRECISIONS = ("float32", "tf32", "float16", "bfloat16")
 OPTIMIZATIONS = ("speed", "startup", "none")
+# The precisions of each engine on each device. "auto" takes the first engine that fits.
+_RUNS_ON: dict[str, dict[str, tuple[str, ...]]] = {
+    "torch": {
+        "cpu": ("float32", "float16", "bfloat16"),
+        "cuda": PRECISIONS,
+        "mps": ("float32", "float16", "bfloat16"),
+    },
+    "onnxruntime": {device: provider.precisions for device, provider in PROVIDERS.items()},
+    "native": {"cpu": ("float32",)},
+    "openvino": {"cpu": ("float32",)},
+}
 # OpenVINO loses the state of some loops, and its region and NMS operators follow other rules.
 # A graph that has one of them runs on ONNX Runtime.
 _NOT_FOR_OPENVINO = ("Scan", "MaxRoiPool", "NonMaxSuppression")
@@ -23,19 +36,18 @@ def checked(options: EngineOptions) -> EngineOptions:
     one_of("optimize", options.optimize, OPTIMIZATIONS)
     if options.threads is not None and options.threads < 1:
         raise Error(f"threads is {options.threads}, but at least 1 is needed")
-    if options.device != "cpu":
-        one_of("device", options.device.partition(":")[0], ("cpu", "cuda"))
-        if options.engine not in ("auto", "torch"):
-            raise Error(
-                f"the {options.engine} engine runs on the CPU, not on {options.device}",
-                hint="leave the engine out, or choose torch",
-            )
-        options = replace(options, engine="torch")
+    one_of("precision", options.precision, PRECISIONS)
+    if (options.device, options.precision) != ("cpu", "float32"):
+        options = replace(options, engine=_engine_for(options))
     if options.engine == "torch":
         require_torch("the torch engine")
-        from darkroast.engines.pytorch.devices import find_device
+        from darkroast.engines.pytorch.devices import check_precision, find_device
 
-        find_device(options.device)
+        check_precision(find_device(options.device), options.precision)
+    if options.engine == "onnxruntime" and options.device != "cpu":
+        from darkroast.engines.onnxruntime import check_provider
+
+        check_provider(options)
     if options.engine == "native" and (reason := native.unsupported_reason()):
         raise Error(f"the native engine cannot run here: {reason}", hint="leave the engine out")
     if options.engine == "openvino":
@@ -45,8 +57,30 @@ def checked(options: EngineOptions) -> EngineOptions:
     return options
 
 
-def prepare(graph: Graph, weights: Weights, options: EngineOptions, *, cache: bool) -> Runner:
-    """Compile a graph. With `cache`, the optimised model is kept on disk for later processes."""
+def _engine_for(options: EngineOptions) -> str:
+    device = options.device.partition(":")[0]
+    one_of("device", device, {name: None for devices in _RUNS_ON.values() for name in devices})
+    able = [engine for engine, devices in _RUNS_ON.items() if device in devices]
+    engine = able[0] if options.engine == "auto" else options.engine
+    if engine not in able:
+        raise Error(
+            f"the {engine} engine does not run on {options.device}",
+            hint=f"leave the engine out, or choose {able[0]}",
+        )
+    if options.precision not in (offered := _RUNS_ON[engine][device]):
+        others = [name for name in able if options.precision in _RUNS_ON[name][device]]
+        who = device if options.engine == "auto" else f"the {engine} engine on {device}"
+        raise Error(
+            f"{who} has no precision {options.precision}",
+            hint=f"choose {' or '.join([*offered, *(f'the {name} engine' for name in others)])}",
+        )
+    return engine
+
+
+def prepare(
+    graph: Graph, weights: Weights, options: EngineOptions, *, cache: bool
+) -> tuple[str, Runner]:
+    """Compile a graph, and name the engine. With `cache`, later processes can use the work."""
     graph = drop_gradients(graph)
     special = next((node for node in graph.all_nodes() if node.op in TORCH_ONLY), None)
     if special and options.engine != "torch":
@@ -59,19 +93,19 @@ def prepare(graph: Graph, weights: Weights, options: EngineOptions, *, cache: bo
     if special or options.engine == "torch":
         from darkroast.engines.pytorch.runner import TorchRunner
 
-        return TorchRunner(graph, weights, options)
+        return "torch", TorchRunner(graph, weights, options)
     if suits_native(graph, options):
         from darkroast.engines.native.runner import compile_native
 
         if runner := compile_native(graph, weights, options, cached=cache):
-            return runner
+            return "native", runner
     if _suits_openvino(graph, options):
         from darkroast.engines.openvino import compile_openvino
 
-        return compile_openvino(graph, weights, options)
+        return "openvino", compile_openvino(graph, weights, options)
     from darkroast.engines.onnxruntime import compile_onnxruntime
 
-    return compile_onnxruntime(graph, weights, options, cached=cache)
+    return "onnxruntime", compile_onnxruntime(graph, weights, options, cached=cache)
 
 
 def suits_native(graph: Graph, options: EngineOptions) -> bool:

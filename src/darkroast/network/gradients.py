@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from darkroast.engines.pytorch.devices import exact_float32, find_device
+from darkroast.engines.pytorch.devices import find_device
 from darkroast.engines.pytorch.interpreter import Interpreter
+from darkroast.engines.pytorch.precision import computing
 from darkroast.engines.pytorch.runner import Tensors, changes_weights, to_array, to_tensor
 from darkroast.errors import Error
 from darkroast.graph.core import Array, Graph
@@ -51,7 +52,7 @@ def value_gradients(
         leaf.requires_grad_(
             not param or not (param.is_statistic or (param.frozen_until and not param.lr_mult))
         )
-    with torch.enable_grad(), exact_float32(device):
+    with torch.enable_grad(), computing(device, session.options.precision):
         values = {**leaves, **Interpreter(part, device)(leaves)}
         upstream = {name: _seed(values[name], seed) for name, seed in seeds.items()}
         roots = [name for name in seeds if values[name].requires_grad]

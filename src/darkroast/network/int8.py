@@ -34,10 +34,12 @@ class Calibration:
 
 
 def calibrate(session: Session, source: files.PathLike | Sequence[Picture]) -> None:
-    if session.options.engine not in ("auto", "onnxruntime"):
+    options = session.options
+    if options.engine not in ("auto", "onnxruntime") or options.device != "cpu":
         raise Error(
-            f"INT8 runs on the onnxruntime engine, not {session.options.engine}",
-            hint="leave the engine and the device out",
+            f"INT8 runs on the onnxruntime engine and the CPU, not {options.engine} on "
+            f"{options.device}",
+            hint="leave the engine, the device and the precision out",
         )
     found = (
         [s.picture for s in unlabelled(os.fspath(source))]

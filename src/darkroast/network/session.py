@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
+from threading import RLock
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,8 +16,9 @@ from darkroast.data.prefetch import Stream
 from darkroast.data.shard import Shard
 from darkroast.engines import EngineOptions, Runner
 from darkroast.engines.choice import prepare, suits_native
+from darkroast.engines.forks import PerProcess
 from darkroast.errors import Error, some, suggest, warn
-from darkroast.graph.core import Array, Graph
+from darkroast.graph.core import TORCH_ONLY, Array, Graph
 from darkroast.graph.dims import describe
 from darkroast.graph.weights import Weights
 from darkroast.images.fitting import Preparation
@@ -35,12 +38,22 @@ class PictureOptions:
     changes: dict[str, Any] = field(default_factory=dict)  # fields of Preparation
 
 
+@dataclass(frozen=True)
+class _Compiled:
+    engine: str
+    runner: Runner
+    is_stateful: bool  # a run changes what the next one sees
+
+
 class Session:
+    """Threads may share one. They take turns to build and compile, and run side by side."""
+
     def __init__(self, definition: Definition, weights: Weights, options: EngineOptions) -> None:
         self.definition, self.weights, self.options = definition, weights, options
         self.pictures = PictureOptions()
         self.states: dict[str, Any] = {}
         self.shard = Shard(weights.seed)
+        self._lock = PerProcess(RLock)
         # The caches do not refer to the session, so that dropping it frees its memory at once.
         self._graphs = lru_cache(48)(partial(_build, definition, weights))
         self._derived = lru_cache(48)(_derive)
@@ -49,7 +62,7 @@ class Session:
         stored = 4 * sum(param.size for param in self.graph.params.values())
         kept = min(max(_KEPT_BYTES // (stored + 1), 2), 32)
         self._runners = lru_cache(kept)(partial(_compile, definition, weights))
-        self._compiled_version = weights.version
+        self._compiled_version: int | None = weights.version
         self._file_version: int | None = None
 
     def graph_for(self, shapes: Shapes, *, training: bool = False, deltas: bool = False) -> Graph:
@@ -62,11 +75,13 @@ class Session:
             if tops and tops[0] in shapes:
                 complete |= {top: (shapes[tops[0]][0], *complete[top][1:]) for top in tops}
         complete |= shapes
-        return self._graphs(tuple(complete.items()), training, deltas)
+        with self._lock():
+            return self._graphs(tuple(complete.items()), training, deltas)
 
     def derived(self, make: Callable[..., Graph], graph: Graph, *arguments: Hashable) -> Graph:
         """`make(graph, *arguments)`, kept like the graphs built from the definition."""
-        return self._derived(make, graph, *arguments)
+        with self._lock():
+            return self._derived(make, graph, *arguments)
 
     @property
     def data_tops(self) -> list[Sequence[str]]:
@@ -134,7 +149,8 @@ class Session:
         """Checked arrays by input name. With no `x`, the data layers read their next batch."""
         declared = self.definition.input_shapes
         if x is None:
-            return {name: array for stream in self.streams for name, array in next(stream).items()}
+            with self._lock():
+                return {name: x for stream in self.streams for name, x in next(stream).items()}
         if not declared:
             raise Error("the network has no input", where=self.definition.path)
         given = x if isinstance(x, Mapping) else {next(iter(declared)): x}
@@ -228,22 +244,39 @@ class Session:
     ) -> dict[str, Any]:
         """Compute values from the fed ones, which may be anywhere in the graph.
 
-        `plain` skips the optimising passes, and `on_device` returns a GPU's tensors as they are.
+        `plain` skips the optimising passes, and `on_device` returns PyTorch's tensors as they are.
         """
         if not (wanted := tuple(dict.fromkeys(wanted))):
             return {}
-        if self._compiled_version != self.weights.version and self.options.engine != "torch":
-            self._runners.cache_clear()
-        options = (
-            replace(self.options, optimize="none", calibration=None) if plain else self.options
-        )
-        cache = not plain and self._file_version == self.weights.version
-        runner = self._runners(graph, wanted, tuple(feeds), options, cache)
+        compiled = self._compiled(graph, wanted, tuple(feeds), plain)
+        runner = compiled.runner
         call = getattr(runner, "on_device", runner) if on_device else runner
-        self._compiled_version = self.weights.version
-        results: dict[str, Any] = call({**self.states_for(graph), **feeds})
-        self.states |= {s.initial: results[s.final] for s in graph.states if s.final in results}
+        with self._lock() if compiled.is_stateful else nullcontext():
+            results: dict[str, Any] = call({**self.states_for(graph), **feeds})
+            self.states |= {s.initial: results[s.final] for s in graph.states if s.final in results}
         return results
+
+    @property
+    def engine(self) -> str:
+        """The engine that runs a forward pass at the declared size. It may have to compile it."""
+        graph = self.graph
+        given = tuple(graph.inputs.values())
+        return self._compiled(graph, tuple(dict.fromkeys(graph.outputs.values())), given).engine
+
+    def _compiled(
+        self, graph: Graph, wanted: tuple[str, ...], fed: tuple[str, ...], plain: bool = False
+    ) -> _Compiled:
+        options, weights = self.options, self.weights
+        if plain:
+            options = replace(options, optimize="none", calibration=None)
+        with self._lock():
+            # Once the weights are tensors, PyTorch's runners read those, and never go stale.
+            version = None if options.engine == "torch" and weights.mirror else weights.version
+            if self._compiled_version != version:
+                self._runners.cache_clear()
+                self._compiled_version = version
+            cache = not plain and self._file_version == weights.version
+            return self._runners(graph, wanted, fed, options, cache)
 
 
 def _build(
@@ -281,7 +314,7 @@ def _compile(
     fed: Collection[str],
     options: EngineOptions,
     cache: bool,
-) -> Runner:
+) -> _Compiled:
     used = select(graph, wanted, fed).inputs
     part = select(graph, [*wanted, *(s.final for s in graph.states if s.initial in used)], fed)
     absent = [name for name, value in graph.inputs.items() if value in used and value not in fed]
@@ -291,4 +324,5 @@ def _compile(
             where=definition.path,
             hint="pass a dict with an array for each input",
         )
-    return prepare(part, weights, options, cache=cache)
+    is_stateful = bool(graph.states) or any(node.op in TORCH_ONLY for node in part.all_nodes())
+    return _Compiled(*prepare(part, weights, options, cache=cache), is_stateful)

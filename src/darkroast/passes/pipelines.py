@@ -6,6 +6,7 @@ from darkroast.passes.activations import cheapen_mish, fuse_mish, rectify_in_pla
 from darkroast.passes.folding import fold_affine, fold_constants
 from darkroast.passes.normalising import cheapen_lrn
 from darkroast.passes.pools import cascade_pools
+from darkroast.passes.precision import lower_precision
 from darkroast.passes.structure import bind, distinct_outputs, drop_gradients, drop_identities
 from darkroast.passes.winograd import use_winograd
 
@@ -27,6 +28,12 @@ def for_onnxruntime(graph: Graph, weights: Weights, optimize: str) -> Graph:
         return distinct_outputs(bind(graph, weights))
     graph = cheapen_lrn(cheapen_mish(cascade_pools(frozen(graph, weights))))
     return distinct_outputs(use_winograd(graph) if optimize == "speed" else graph)
+
+
+def for_provider(graph: Graph, weights: Weights, optimize: str, precision: str) -> Graph:
+    """For ONNX Runtime on an accelerator, whose libraries pick their own algorithms."""
+    graph = bind(graph, weights) if optimize == "none" else cascade_pools(frozen(graph, weights))
+    return distinct_outputs(lower_precision(graph, precision))
 
 
 def for_openvino(graph: Graph, weights: Weights, optimize: str) -> Graph:

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from darkroast.data.prefetch import Stream
-from darkroast.engines.pytorch.devices import exact_float32, find_device
+from darkroast.engines.pytorch.devices import find_device
 from darkroast.engines.pytorch.interpreter import Interpreter
+from darkroast.engines.pytorch.precision import computing
 from darkroast.engines.pytorch.runner import Tensors, to_array, to_tensor
 from darkroast.engines.pytorch.training_ops import seeded
 from darkroast.graph.core import PROGRESS, Array, Graph, Layer
@@ -91,7 +92,10 @@ class Job(ABC):
         self._batches.append(self.next_batch())
         for key in self.parameters.learning(iteration + 1):
             self.tensors[key].requires_grad_().grad = self.parameters.gradients[key]
-        with torch.set_grad_enabled(backward), exact_float32(self.device):
+        with (
+            torch.set_grad_enabled(backward),
+            computing(self.device, self.session.options.precision),
+        ):
             values = self._forward(index, observe)
             objective = self.objective(self._batches[-1], values)
             if roots := [

@@ -1,20 +1,27 @@
-"""Finding a device, and keeping float32 exact on it."""
-
-from collections.abc import Iterator
-from contextlib import contextmanager
+"""Finding a device, and setting the CPU's threads."""
 
 import torch
 
+from darkroast.engines.forks import after_fork
 from darkroast.errors import Error
+
+_is_forked = False
 
 
 def find_device(name: str) -> torch.device:
     try:
         device = torch.device(name)
     except RuntimeError as error:
-        raise Error(f"device {name!r} is not known", hint="write cpu, cuda or cuda:1") from error
+        raise Error(
+            f"PyTorch has no device {name!r}", hint="write cpu, cuda, cuda:1 or mps"
+        ) from error
+    if device.type == "mps" and (device.index or not torch.backends.mps.is_available()):
+        raise Error(
+            f"device {name} was asked for, but PyTorch sees no such Apple GPU",
+            hint="use the device cpu",
+        )
     if device.type != "cuda":
-        return device
+        return torch.device(device.type)
     count = torch.cuda.device_count()
     if (device.index or 0) >= count:
         found = f"PyTorch sees {count} GPUs" if torch.version.cuda else "this PyTorch has no CUDA"
@@ -25,14 +32,27 @@ def find_device(name: str) -> torch.device:
     return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
 
 
-@contextmanager
-def exact_float32(device: torch.device) -> Iterator[None]:
-    """Stop cuDNN from rounding convolutions to TF32, as it does by default."""
-    if device.type != "cuda":
-        yield
-        return
-    allowed, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.allow_tf32 = allowed
+def check_precision(device: torch.device, precision: str) -> None:
+    is_nvidia = device.type == "cuda" and not torch.version.hip
+    needs_ampere = is_nvidia and precision in ("tf32", "bfloat16")
+    if needs_ampere and torch.cuda.get_device_capability(device) < (8, 0):
+        raise Error(
+            f"{torch.cuda.get_device_name(device)} has no {precision}, which came with Ampere",
+            hint="use float16 or float32",
+        )
+
+
+def use_threads(count: int | None) -> None:
+    """PyTorch has one count for the whole process."""
+    if count and not _is_forked:
+        torch.set_num_threads(count)
+
+
+def _use_one_thread() -> None:
+    """In a forked process, OpenMP would wait for ever for the threads of its parent."""
+    global _is_forked
+    _is_forked = True
+    torch.set_num_threads(1)
+
+
+after_fork(_use_one_thread)

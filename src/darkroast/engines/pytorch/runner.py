@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from darkroast.engines import EngineOptions
-from darkroast.engines.pytorch.devices import exact_float32, find_device
+from darkroast.engines.pytorch.devices import find_device, use_threads
 from darkroast.engines.pytorch.interpreter import Interpreter
+from darkroast.engines.pytorch.precision import computing
 from darkroast.graph.core import Array, Graph
 from darkroast.graph.weights import Weights
 from darkroast.passes.pipelines import for_training
@@ -52,6 +53,8 @@ def to_array(tensor: Tensor) -> Array:
 
 def to_tensor(data: Array | Tensor, device: torch.device) -> Tensor:
     if not isinstance(data, Tensor):
+        if min(data.strides, default=0) < 0:  # NumPy calls a reversed axis of one contiguous
+            data = data.copy()
         data = torch.from_numpy(np.require(data, requirements=["W", "C"]))
     return data.to(device, non_blocking=True)
 
@@ -64,8 +67,8 @@ class TorchRunner:
     """It reads the live tensors, so unlike a compiled model it never goes stale."""
 
     def __init__(self, graph: Graph, weights: Weights, options: EngineOptions) -> None:
-        if options.threads:
-            torch.set_num_threads(options.threads)
+        use_threads(options.threads)
+        self._precision = options.precision
         self._device = find_device(options.device)
         self._interpreter = Interpreter(
             graph if options.optimize == "none" else for_training(graph), self._device
@@ -77,7 +80,7 @@ class TorchRunner:
         inputs = {
             name: to_tensor(feeds[name], self._device) for name in self._interpreter.graph.inputs
         }
-        with torch.no_grad(), exact_float32(self._device):
+        with torch.no_grad(), computing(self._device, self._precision):
             results = self._interpreter({**self._params, **inputs})
         if self._changed:
             self._changed.touch()

@@ -1,0 +1,53 @@
+"""Running the body of a network in 16 bits, between float32 inputs, heads and outputs."""
+
+from dataclasses import replace
+
+from darkroast.graph.builder import Builder
+from darkroast.graph.core import Graph, Node
+
+_LINEAR = frozenset({"Conv", "ConvTranspose", "FusedConv", "Gemm"})
+# These stay in 16 bits if their inputs come so. Others, such as sums and powers, need the range.
+_FOLLOWERS = frozenset(
+    """Add AveragePool Clip Concat Identity LeakyRelu MaxPool Mish Mul Pad PRelu Relu Reshape Resize
+    Sigmoid Slice Softplus Split Tanh Transpose""".split()  # noqa: SIM905
+)
+
+
+def lower_precision(graph: Graph, precision: str) -> Graph:
+    """Insert the casts, so that every engine and device rounds at the same places."""
+    if precision not in ("float16", "bfloat16"):
+        return graph
+    net, heads = Builder(graph), {head.layer for head in graph.heads}
+    types, casts = net.graph.types, dict[tuple[str, str], str]()
+    net.graph.nodes = []
+
+    def floats(node: Node) -> list[str]:
+        names = node.inputs[:1] if node.op == "Resize" else node.reads()  # its scales stay float32
+        return [name for name in names if graph.types[name].dtype == "float32"]
+
+    def is_low(node: Node) -> bool:
+        if node.op not in _FOLLOWERS or node.layer is None:
+            return node.op in _LINEAR
+        layer, operands = graph.layers[node.layer], floats(node)
+        is_square = node.op == "Mul" and len(set(operands)) == 1
+        computed = {types[x].dtype for x in operands if x not in stored}
+        is_head = layer.name in heads or layer.role == "selection"
+        return computed == {precision} and not (is_square or is_head)
+
+    def cast(name: str, dtype: str) -> str:
+        if types[name].dtype == dtype or graph.types[name].dtype != "float32":
+            return name
+        if (name, dtype) not in casts:
+            x = net.value(name)
+            casts[name, dtype] = net.node("Cast", [x], x.shape, dtype, to=dtype).name
+        return casts[name, dtype]
+
+    stored = {*graph.constants, *graph.params}
+    for node in graph.nodes:
+        dtype, net.layer_index = precision if is_low(node) else "float32", node.layer
+        net.graph.nodes.append(node.renamed({name: cast(name, dtype) for name in floats(node)}))
+        for name in node.outputs:
+            if types[name].dtype == "float32":
+                types[name] = replace(types[name], dtype=dtype)
+    net.graph.outputs = {name: cast(value, "float32") for name, value in graph.outputs.items()}
+    return net.graph
