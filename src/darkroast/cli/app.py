@@ -15,6 +15,7 @@ from darkroast.version import __version__
 # Each command's heading in the help, and its function in this package.
 COMMANDS = {
     "demo": ("Run", "training.demo"),
+    "zoo": ("Run", "zoo.zoo"),
     "info": ("Run", "describing.info"),
     "detect": ("Run", "running.detect"),
     "classify": ("Run", "running.classify"),

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from darkroast import files, limits
+from darkroast import files, limits, zoo
 from darkroast.darknet.definition import DarknetDefinition, looks_like_cfg
 from darkroast.data.names import checked_names
 from darkroast.engines import EngineOptions
@@ -49,6 +49,9 @@ def load(
 ) -> Network:
     """Open a Darknet `.cfg` or a Caffe `.prototxt`, told apart by content, with its weights.
 
+    "zoo:NAME" stands for a published model's definition, weights, names and preprocessing, which
+    are downloaded once. `darkroast zoo` lists them.
+
     Args:
         weights: Without them the network gets fresh ones, drawn from `seed`.
         names: The class names, or a file with one on each line.
@@ -67,6 +70,14 @@ def load(
         int8: Run in 8 bits, calibrated on these pictures: a list, a folder or a list file.
     """
     options = checked(EngineOptions(engine, str(device), threads, optimize))
+    if weights is None and zoo.is_name(definition):
+        weights = definition
+    stock = zoo.preprocessing(definition) | zoo.preprocessing(weights)
+    mean = stock.get("mean") if mean is None else mean
+    scale = stock.get("scale") if scale is None else scale
+    published = None if partial else weights
+    definition, weights = zoo.definition_file(definition), weights and zoo.weights_file(weights)
+    names = zoo.class_names(published) if names is None else names
     opened = open_definition(
         read_definition(definition),
         os.fspath(definition),
@@ -101,6 +112,7 @@ def _classes(session: Session) -> int:
 
 
 def read_definition(path: files.PathLike) -> str:
+    path = zoo.definition_file(path)
     with files.reading(path) as file:  # to name the usual slip, not the size that follows from it
         if os.path.isfile(path) and os.path.getsize(path) > limits.DEFINITION_BYTES:
             files.decode(file.read(4096), path)

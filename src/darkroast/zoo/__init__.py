@@ -1,0 +1,57 @@
+"""Published models by name: `zoo:NAME` stands for a definition and its weights.
+
+Each function takes a zoo name or a path, and leaves a path as it is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+from darkroast.zoo.table import PREFIX, File, Model, model_named
+
+if TYPE_CHECKING:
+    from darkroast.files import PathLike
+
+
+def _no_progress(name: str) -> AbstractContextManager[Any]:
+    return nullcontext()
+
+
+# Opens a progress bar of the kind that pooch drives. The command line replaces it.
+progress: Callable[[str], AbstractContextManager[Any]] = _no_progress
+
+
+def is_name(source: object) -> bool:
+    return isinstance(source, str) and source.startswith(PREFIX)
+
+
+def definition_file(source: PathLike) -> PathLike:
+    return _fetch(model, model.definition) if (model := _model(source)) else source
+
+
+def weights_file(source: PathLike) -> PathLike:
+    return _fetch(model, model.weights) if (model := _model(source)) else source
+
+
+def class_names(source: PathLike | None) -> str | list[str] | None:
+    """A zoo model's names, or their file."""
+    if not (model := _model(source)):
+        return None
+    return _fetch(model, model.names) if isinstance(model.names, File) else model.names
+
+
+def preprocessing(source: PathLike | None) -> dict[str, Any]:
+    """The options of `load` that a zoo model needs."""
+    return dict(model.preprocessing) if (model := _model(source)) else {}
+
+
+def _model(source: object) -> Model | None:
+    return model_named(str(source)) if is_name(source) else None
+
+
+def _fetch(model: Model, file: File) -> str:
+    from darkroast.zoo.download import fetch
+
+    return fetch(model, file, progress)
