@@ -1,10 +1,12 @@
 """What real Caffe computed, and OpenCV for the forks' layers."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
+from engine_runs import running_on
 from support import DEVICES, ENGINES, REFERENCE, assert_close, cases, under, write
 
 import darkroast
@@ -29,6 +31,16 @@ def load(case, **options):
     )
 
 
+def recorded_outputs(case):
+    if "outputs" in case.meta:
+        return [name for name in case.meta["outputs"] if "_split_" not in name]
+    # OpenCV recorded no list, so it is Caffe's rule: the tops that no later layer reads.
+    unread = set()
+    for end, name in re.findall(r'(bottom|top): "(.*?)"', Path("net.prototxt").read_text()):
+        (unread.add if end == "top" else unread.discard)(name)
+    return sorted(unread)
+
+
 def assert_params(params, expected):
     for key, array in expected.items():
         layer, _, position = key.rpartition("/")
@@ -40,16 +52,18 @@ def assert_params(params, expected):
 def test_forward(case, engine):
     recorded = case.open()
     net, inputs, blobs = load(case, **engine), under(recorded, "input/"), under(recorded, "blob/")
-    assert net.outputs == [n for n in case.meta.get("outputs", net.outputs) if "_split_" not in n]
+    assert net.outputs == recorded_outputs(case)
     assert_params(net.params, under(recorded, "param/"))
     if under(recorded, "after/") and engine.get("engine", "torch") != "torch":
         with pytest.raises(darkroast.Error, match="runs only on the torch engine"):
             net.forward(inputs)
-        net = load(case)
-    for expected in blobs, under(recorded, "again/"):
-        for name, array in net.forward(inputs, outputs=list(expected)).items() if expected else ():
-            assert_close(array, expected[name], TOLERANCE, name)
-    assert_params(net.params, under(recorded, "after/"))
+        return
+    with running_on(engine, case):
+        for expected in blobs, under(recorded, "again/"):
+            found = net.forward(inputs, outputs=list(expected)) if expected else {}
+            for name, array in expected.items():
+                assert_close(found[name], array, TOLERANCE, name)
+        assert_params(net.params, under(recorded, "after/"))
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -65,8 +79,10 @@ def test_backward(case, device):
     assert_params(result.params, under(recorded, "grad/"))
 
 
-@pytest.mark.parametrize("case", [c for c in cases("caffe", "data") if c.id != "data_memory"])
+@pytest.mark.parametrize("case", cases("caffe", "data"))
 def test_data(case):
+    if case.folder.name == "data_memory":
+        pytest.skip("only pycaffe can feed MemoryData: test_compat.py replays this case")
     recorded, net = case.open(), load(case)
     for index in range(case.meta["batches"]):
         expected = under(recorded, f"batch/{index}/")

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from engine_runs import running_on
 from support import DEVICES, ENGINES, REFERENCE, Case, assert_close, cases, cfg, under, write
 
 import darkroast
@@ -24,12 +25,13 @@ def load(case, definition="net.cfg", **options):
 def test_forward(case, engine):
     recorded = case.open()
     net, expected = load(case, **engine), under(recorded, "output_")
-    traced = net.trace(recorded["input"])
-    net.reset_state()
-    optimised = net.forward(recorded["input"], outputs=list(expected))
-    for name, array in expected.items():
-        assert_close(traced[name], array, TOLERANCE, f"traced layer {name}")
-        assert_close(optimised[name], array, TOLERANCE, f"layer {name}")
+    with running_on(engine, case):
+        traced = net.trace(recorded["input"])
+        net.reset_state()
+        optimised = net.forward(recorded["input"], outputs=list(expected))
+        for name, array in expected.items():
+            assert_close(traced[name], array, TOLERANCE, f"traced layer {name}")
+            assert_close(optimised[name], array, TOLERANCE, f"layer {name}")
 
 
 @pytest.mark.parametrize("case", [c for c in cases("darknet", "forward") if "partial" not in c.id])
@@ -57,19 +59,17 @@ def test_detect(case, engine):
     size, checked = image.shape[1::-1], 0
     for key, rows in under(recorded, "boxes_").items():
         fit, _, kind = key.partition("_")
-        if kind in (
-            "pixels",
-            "obj",
-        ):  # the same boxes in other units; a kind that no cfg can ask for
+        if kind in ("pixels", "obj"):  # the same boxes; a kind that no cfg can ask for
             continue
         edited = text.replace("[net]", "[net]\nletter_box=1") if fit == "letterbox" else text
         write(
             "edited.cfg",
             f"{edited}\nnms_kind={kind or 'default'}\nbeta_nms={case.meta['beta_nms']}\n",
         )
-        found = load(case, "edited.cfg", **engine).detect(
-            image, case.meta["thresh"], case.meta["nms"] if kind else None
-        )
+        with running_on(engine, case):
+            found = load(case, "edited.cfg", **engine).detect(
+                image, case.meta["thresh"], case.meta["nms"] if kind else None
+            )
         corners, scores, classes = recorded_detections(rows, size, "[detection]" in text)
         assert found.classes.tolist() == classes.tolist(), key
         assert_close(found.scores, scores, TOLERANCE, key)
