@@ -8,13 +8,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from darkroast.data.prefetch import map_ahead
 from darkroast.data.samples import Sample
 from darkroast.detection.boxes import to_corners
-from darkroast.detection.scoring import Judged, Ranking, rank
+from darkroast.detection.scoring import EvalImage, Ranking, rank
 from darkroast.errors import one_of, require
 from darkroast.graph.core import Array
-from darkroast.images.fitting import Size
 from darkroast.network import pictures
 from darkroast.network.session import Session
 
@@ -33,7 +31,7 @@ class DetectorScore:
     more: Mapping[str, float] = field(default_factory=dict)
 
 
-def judge(
+def eval_images(
     session: Session,
     samples: Sequence[Sample],
     threshold: float,
@@ -41,26 +39,20 @@ def judge(
     clip: bool,
     nms: float = _NMS,
     track: Track = iter,
-) -> Iterator[Judged]:
+) -> Iterator[EvalImage]:
     """Each picture's detections beside its truth."""
-    sizes: list[Size] = []
-
-    def prepare(sample: Sample) -> pictures.Prepared:
-        prepared = pictures.prepare_picture(session, sample.picture)
-        sizes.append(prepared.source)
-        return prepared
-
-    detections = pictures.detect_all(session, map_ahead(prepare, samples), threshold, nms)
-    for index, (sample, found) in enumerate(zip(track(samples), detections)):
-        extent = np.array(sizes[index] * 2, np.float32)
-        yield Judged(
+    prepared = pictures.prepare_all(session, [sample.picture for sample in samples])
+    detections = pictures.detect_all(session, prepared, threshold, nms)
+    for sample, found in zip(track(samples), detections):
+        extent = np.array(found.size * 2, np.float32)
+        yield EvalImage(
             found.boxes.clip(0, extent) if clip else found.boxes,
             found.scores,
             found.classes,
             to_corners(sample.boxes[:, :4]) * extent,
             sample.boxes[:, 4].astype(int),
             sample.boxes[:, 5] > 0,
-            sizes[index],
+            found.size,
         )
 
 
@@ -76,12 +68,12 @@ def score_detector(
     if one_of("protocol", protocol, PROTOCOLS) == "coco":
         require("faster_coco_eval", extra="train", purpose="the COCO protocol")
     threshold = _COCO_THRESHOLD if protocol == "coco" else _THRESHOLD
-    judged = list(judge(session, samples, threshold, clip=protocol != "darknet", track=track))
+    images = list(eval_images(session, samples, threshold, clip=protocol != "darknet", track=track))
     classes = pictures.class_count(session)
-    rankings = rank(judged, classes, overlap, voc=protocol.startswith("voc"))
+    rankings = rank(images, classes, overlap, voc=protocol.startswith("voc"))
     more: dict[str, float] = {}
     if protocol == "coco":
-        aps, more = _coco(judged, classes)
+        aps, more = _coco(images, classes)
     else:
         # Darknet counts a class without truths as 0; the others leave it out.
         aps = [
@@ -95,7 +87,7 @@ def score_detector(
     )
 
 
-def _coco(judged: Sequence[Judged], classes: int) -> tuple[list[float], dict[str, float]]:
+def _coco(images: Sequence[EvalImage], classes: int) -> tuple[list[float], dict[str, float]]:
     from faster_coco_eval import COCO, COCOeval_faster
 
     def entries(
@@ -113,7 +105,7 @@ def _coco(judged: Sequence[Judged], classes: int) -> tuple[list[float], dict[str
 
     truths: list[dict[str, Any]] = []
     results: list[dict[str, Any]] = []
-    for image, picture in enumerate(judged):
+    for image, picture in enumerate(images):
         truths += entries(
             image, picture.true_boxes, picture.true_classes, "iscrowd", picture.difficult * 1
         )
@@ -126,7 +118,7 @@ def _coco(judged: Sequence[Judged], classes: int) -> tuple[list[float], dict[str
         }
     truth = COCO(
         {
-            "images": [{"id": image} for image in range(len(judged))],
+            "images": [{"id": image} for image in range(len(images))],
             "categories": [{"id": label, "name": str(label)} for label in range(classes)],
             "annotations": [{**entry, "id": number} for number, entry in enumerate(truths, 1)],
         }

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from darkroast import files
-from darkroast.detection.scoring import Judged
+from darkroast.detection.scoring import EvalImage
 
 # COCO's category numbers skip these.
 _COCO_IDS = [
@@ -18,7 +18,7 @@ _COCO_IDS = [
 
 
 def write_voc(
-    folder: str, prefix: str, names: Sequence[str], results: Iterable[tuple[str, Judged]]
+    folder: str, prefix: str, names: Sequence[str], results: Iterable[tuple[str, EvalImage]]
 ) -> None:
     lines: list[list[str]] = [[] for _ in names]
     for path, found in results:
@@ -33,7 +33,7 @@ def write_voc(
         files.write_text(os.path.join(folder, f"{stem}.txt"), "".join(content))
 
 
-def write_coco(path: str, classes: int, results: Iterable[tuple[str, Judged]]) -> None:
+def write_coco(path: str, classes: int, results: Iterable[tuple[str, EvalImage]]) -> None:
     entries = []
     for picture, found in results:
         identifier = int(["0", *re.findall(r"\d+", Path(picture).stem)][-1])

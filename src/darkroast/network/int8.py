@@ -8,7 +8,7 @@ import numpy as np
 
 from darkroast import files
 from darkroast.data.samples import unlabelled
-from darkroast.detection.scoring import Judged, rank
+from darkroast.detection.scoring import EvalImage, rank
 from darkroast.errors import Error
 from darkroast.graph.core import Array, Graph
 from darkroast.images.reading import Picture, read_picture
@@ -69,13 +69,13 @@ def describe_cost(session: Session) -> str:
             pictures.detect_all(m, pictures.prepare_all(m, sources), t, _NMS)
             for m, t in ((session, _FAINT), (exact, _CONFIDENT))
         )
-        judged = [
-            Judged(a.boxes, a.scores, a.classes, b.boxes, b.classes, b.scores < 0, (0, 0))
+        images = [
+            EvalImage(a.boxes, a.scores, a.classes, b.boxes, b.classes, b.scores < 0, (0, 0))
             for a, b in zip(*sides)
         ]
         aps = [
             r.average_precision()
-            for r in rank(judged, pictures.class_count(session), 0.5, voc=False)
+            for r in rank(images, pictures.class_count(session), 0.5, voc=False)
             if r.truths
         ]
         return (

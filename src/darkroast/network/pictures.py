@@ -146,7 +146,9 @@ def detect_all(
             (own,) = np.nonzero(picture == index)
             own = own[np.argsort(-scores[own], kind="stable")]
             corners = boxes[own] * np.array(item.source * 2, np.float32)
-            yield Detections(corners, scores[own], labels[own], _names(session, labels[own]))
+            yield Detections(
+                corners, scores[own], labels[own], _names(session, labels[own]), item.source
+            )
 
 
 def _with_candidates(graph: Graph) -> Graph:

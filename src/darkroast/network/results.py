@@ -18,6 +18,7 @@ class Detections:
     scores: Array
     classes: Array
     names: list[str]
+    size: tuple[int, int] = (0, 0)  # the picture's width and height; zeros if not known
 
     def __len__(self) -> int:
         return len(self.scores)

@@ -31,13 +31,13 @@ def mean_average_precision(arguments: Namespace) -> None:
     for label, (name, ranking, ap) in enumerate(zip(dataset.names, score.rankings, score.ap)):
         confident = ranking.scores > threshold
         right, wrong = (
-            int((confident & ranking.correct).sum()),
-            int((confident & ~ranking.correct).sum()),
+            int((confident & ranking.is_tp).sum()),
+            int((confident & ~ranking.is_tp).sum()),
         )
         hits, misses, overlap = (
             hits + right,
             misses + wrong,
-            overlap + ranking.overlaps[confident & ranking.correct].sum(),
+            overlap + ranking.ious[confident & ranking.is_tp].sum(),
         )
         output.result(
             f"class_id = {label}, name = {name}, ap = {ap * 100:2.2f}%   \t (TP = {right}, FP = "
@@ -70,7 +70,7 @@ def print_map(value: float, overlap: float = 0.5) -> None:
 
 def valid(arguments: Namespace) -> None:
     from darkroast.data.samples import unlabelled
-    from darkroast.evaluation.scores import judge
+    from darkroast.evaluation.scores import eval_images
     from darkroast.evaluation.submissions import write_coco, write_voc
     from darkroast.network.pictures import class_count
 
@@ -82,7 +82,7 @@ def valid(arguments: Namespace) -> None:
     )
     results = zip(
         (s.picture for s in samples),
-        judge(session, samples, 0.001, clip=True, nms=0.6, track=output.track),
+        eval_images(session, samples, 0.001, clip=True, nms=0.6, track=output.track),
     )
     names: Sequence[str] = session.pictures.names or list(map(str, range(classes)))
     if protocol == "coco":
