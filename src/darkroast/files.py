@@ -1,13 +1,16 @@
 """One tolerant way in for text files, and one safe way out for every file."""
 
 import csv
+import errno
 import hashlib
 import io
 import json
 import os
 import re
+import time
+import zipfile
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
@@ -20,24 +23,37 @@ from darkroast.errors import Error, Where, nearest, warn
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
+_WAITS_FOR_A_LOCK = (0.01, 0.05, 0.2, 0.75)  # seconds
+_REMEDIES = {
+    errno.ENOSPC: "free some space, or choose another folder",
+    errno.EACCES: "close any program that has it open, and check its permissions",
+}
+
 
 @contextmanager
 def reading(path: PathLike) -> Iterator[io.BufferedReader]:
     """Open a file, turning the system's refusals into ours."""
+    if "\0" in os.fspath(path):
+        raise missing(path)
     try:
         with open(path, "rb") as file:
             yield file
     except FileNotFoundError:
         raise missing(path) from None
-    except IsADirectoryError:
-        raise Error("is a folder, but a file is needed", where=path) from None
     except OSError as error:
+        _refuse_folder(path)
         raise Error(f"cannot be read: {error.strerror or error}", where=path) from error
 
 
+def _refuse_folder(path: PathLike) -> None:
+    if os.path.isdir(path):  # Windows reports one as a lack of permission
+        raise Error("is a folder, but a file is needed", where=path) from None
+
+
 def missing(path: PathLike) -> Error:
-    folder = Path(path).parent
-    similar = nearest(Path(path).name, os.listdir(folder)[:2000]) if os.path.isdir(folder) else None
+    folder, similar = Path(path).parent, None
+    with suppress(OSError, ValueError):
+        similar = nearest(Path(path).name, os.listdir(folder)[:2000])
     hint = f"did you mean {folder / similar}?" if similar else "check the path"
     return Error("no such file", where=path, hint=hint)
 
@@ -80,16 +96,47 @@ def decode(content: bytes, where: Where, *, shown: bool = False) -> str:
     return re.sub(r"\r+\n?", "\n", text) if "\r" in text else text
 
 
+@contextmanager
+def parsing(path: PathLike, what: str, hint: str = "write or copy it again") -> Iterator[None]:
+    """For a library's parser, which fails on a damaged file in ways that it does not list."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        detail = str(error)[:200] or type(error).__name__
+        raise Error(f"is damaged, or is not {what}: {detail}", where=path, hint=hint) from error
+
+
 def read_npy(path: PathLike) -> NDArray[Any]:
-    """A NumPy array of numbers. It is mapped, so a false header allocates nothing."""
-    with reading(path):
-        try:
-            array: NDArray[Any] = np.lib.format.open_memmap(os.fspath(path), "r")
-        except (ValueError, EOFError, SyntaxError, TypeError, OverflowError) as error:
-            raise Error(f"is not a NumPy array of numbers: {error}", where=path) from error
+    """A NumPy array of numbers."""
+    with reading(path), parsing(path, "a NumPy array"):
+        # Mapped, so that a false header allocates nothing; copied, so that the file is let go.
+        return np.array(_of_numbers(np.lib.format.open_memmap(os.fspath(path), "r"), path))
+
+
+def read_npz(path: PathLike, hint: str = "write or copy it again") -> dict[str, NDArray[Any]]:
+    """NumPy's archive. Unlike `np.load`, this notices damage to any entry and to their index."""
+    arrays = {}
+    with (
+        reading(path) as file,
+        parsing(path, "an archive of arrays", hint),
+        zipfile.ZipFile(file) as archive,
+    ):
+        for entry in archive.infolist():
+            limits.enforce(entry.file_size, 8 * limits.TENSOR_VALUES, "bytes in one array", path)
+            content = io.BytesIO(archive.read(entry))  # whole, or its checksum is not tested
+            arrays[entry.filename.removesuffix(".npy")] = np.lib.format.read_array(content)
+        file.seek(-22 - len(archive.comment), os.SEEK_END)
+        if (listed := int.from_bytes(file.read(12)[10:], "little")) != min(len(arrays), 0xFFFF):
+            raise ValueError(f"{len(arrays)} of its {listed} entries were found")
+    return arrays
+
+
+def _of_numbers(array: NDArray[Any], path: PathLike) -> NDArray[Any]:
     if array.dtype.kind not in "biuf":
         raise Error(f"holds {array.dtype}, but numbers are needed", where=path)
-    return np.asarray(array)
+    return array
 
 
 def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
@@ -191,6 +238,10 @@ def make_folder(path: PathLike) -> Path:
 def replacing(path: PathLike, *, durable: bool = True) -> Iterator[Path]:
     """Yield a scratch path that takes the final name only once the block has written it whole."""
     final = Path(path)
+    _refuse_folder(final)
+    if os.path.exists(final) and not os.path.isfile(final):  # such as /dev/null, which must stay
+        yield final
+        return
     scratch = final.with_name(f".{final.name[:100]}.{os.urandom(4).hex()}.part")
     try:
         final.parent.mkdir(parents=True, exist_ok=True)
@@ -198,12 +249,21 @@ def replacing(path: PathLike, *, durable: bool = True) -> Iterator[Path]:
         if durable:
             with open(scratch, "rb+") as file:
                 os.fsync(file.fileno())
-        os.replace(scratch, final)
+        rename(scratch, final)
     except OSError as error:
         raise _unwritable(final, error) from error
     finally:
-        if os.path.lexists(scratch):
+        with suppress(OSError):
             scratch.unlink()
+
+
+def rename(source: PathLike, target: PathLike) -> None:
+    """Windows refuses while either file is open, as it briefly is in a virus scanner."""
+    for wait in _WAITS_FOR_A_LOCK:
+        with suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(wait)
+    return os.replace(source, target)
 
 
 @contextmanager
@@ -232,10 +292,16 @@ def write_csv(path: PathLike, rows: Iterable[Sequence[object]]) -> None:
 
 
 def _unwritable(path: Path, error: OSError) -> Error:
+    reason = error.strerror or str(error)
+    if blocker := next((up for up in path.parents if os.path.isfile(up)), None):
+        reason = f"{blocker} is a file, not a folder"
+    elif isinstance(error, FileExistsError):
+        reason = "it is a file, not a folder"
+    remedy = _REMEDIES.get(error.errno or 0, "choose another name or folder")
     return Error(
-        f"cannot be written: {error.strerror or error}",
+        f"cannot be written: {reason}",
         where=path,
-        hint="free some space or choose another folder; what was saved before is untouched",
+        hint=f"{remedy}; what was saved before is untouched",
     )
 
 

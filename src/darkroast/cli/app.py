@@ -3,13 +3,14 @@
 import importlib
 import inspect
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from darkroast import zoo
 from darkroast.cli import output
 from darkroast.cli.help import HELP_FLAGS, Command, Commands
-from darkroast.cli.options import with_loading_flags
+from darkroast.cli.options import PREPARATION, with_loading_flags
 from darkroast.version import __version__
 
 # Each command's heading in the help, and its function in this package.
@@ -29,6 +30,30 @@ COMMANDS = {
     "diff": ("Port", "porting.diff"),
     "convert": ("Port", "porting.convert"),
 }
+# The loading flags that a command has no use for. They are hidden, and earn a warning.
+_UNUSED = {
+    "info": ("threads", "optimize", "seed", *PREPARATION),
+    "time": ("names", *PREPARATION),
+    "dump": ("names", "optimize"),
+    "diff": ("names", "optimize", *PREPARATION),
+    "convert": ("optimize",),
+}
+
+
+class _Command(Command):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Let one `zoo:NAME` stand for both DEFINITION and WEIGHTS."""
+        names = [p.name for p in self.params if p.param_type_name == "argument"]
+        valued = {flag for p in self.params if not getattr(p, "is_flag", True) for flag in p.opts}
+        plain = [
+            index
+            for index, (before, word) in enumerate(zip(["", *args], args))
+            if before not in valued and not word.startswith("-")
+        ]
+        in_zoo = [zoo.is_name(args[index]) for index in plain[:2]]
+        if names[:2] == ["definition", "weights"] and in_zoo in ([True], [True, False]):
+            args.insert(plain[0], args[plain[0]])
+        return super().parse_args(ctx, args)
 
 
 def _show_version(wanted: bool) -> None:
@@ -70,8 +95,8 @@ def make_app(arguments: Sequence[str] = ()) -> typer.Typer:
         module, _, function = home.rpartition(".")
         command = getattr(importlib.import_module(f"darkroast.cli.{module}"), function)
         loads = "loading" in inspect.signature(command).parameters
-        app.command(name, cls=Command, rich_help_panel=panel)(
-            with_loading_flags(command) if loads else command
+        app.command(name, cls=_Command, rich_help_panel=panel)(
+            with_loading_flags(command, _UNUSED.get(name, ())) if loads else command
         )
     for name in ("darknet", "caffe"):
         app.command(name, rich_help_panel="Migrate", help=f"Stand in for the {name} program.")(

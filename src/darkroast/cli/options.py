@@ -1,25 +1,27 @@
 """The arguments and flags that several commands share."""
 
+import copy
 import functools
 import inspect
 import os
 import re
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+from collections.abc import Callable, Collection
+from dataclasses import asdict, dataclass, fields
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, get_args
 
 from typer import Argument, Option
 
 from darkroast.cli import output
-from darkroast.errors import Error
+from darkroast.errors import Error, warn
 
 if TYPE_CHECKING:
     from darkroast.network.network import Network
 
 LOADING = "Loading"  # the heading that `--help` folds away
+PREPARATION = ("mean", "scale", "channels", "letterbox")  # the flags that act on pictures
 
 DefinitionArgument: TypeAlias = Annotated[
-    str, Argument(help="A Darknet .cfg or a Caffe .prototxt.")
+    str, Argument(help="A Darknet .cfg or a Caffe .prototxt; or zoo:NAME, without WEIGHTS.")
 ]
 WeightsArgument: TypeAlias = Annotated[str, Argument(help="Its .weights or .caffemodel.")]
 OptionalWeights: TypeAlias = Annotated[str | None, Argument(help="Its .weights or .caffemodel.")]
@@ -57,7 +59,9 @@ class Loading:
         None
     )
     engine: Annotated[str, _flag("auto, native, onnxruntime, openvino or torch.")] = "auto"
-    device: Annotated[str, Option(help="cpu, cuda or cuda:N.")] = "cpu"
+    device: Annotated[str, Option(help="cpu, cuda, cuda:N, mps, tensorrt, coreml or directml.")] = (
+        "cpu"
+    )
     threads: ThreadsOption = None
     optimize: Annotated[
         str | None, _flag("speed, startup or none. The default suits the work.")
@@ -87,6 +91,20 @@ class Loading:
         _flag("Run in 8 bits, calibrated on this folder or list of pictures.", metavar="PICTURES"),
     ] = None
 
+    @property
+    def files(self) -> list[str | None]:
+        """What the flags name to be read."""
+        return [self.names, self.mean, self.int8]
+
+    def note_unused(self, reason: str, names: Collection[str] | None = None) -> None:
+        """Warn of these flags, or of all, where they were given."""
+        given = {field.name: getattr(self, field.name) != field.default for field in fields(self)}
+        if self.int8 and names is not None:  # its pictures are prepared too
+            names = set(names).difference(PREPARATION)
+        note_unused(
+            reason, **{name: given[name] for name in given if names is None or name in names}
+        )
+
     def load(self, definition: str, weights: str | None, *, optimize: str = "speed") -> "Network":
         from darkroast.network.loading import load
 
@@ -115,6 +133,12 @@ class Loading:
         return {name or None: shape_of(text, "--input-shape") for name, _, text in entries} or None
 
 
+def note_unused(reason: str, **given: object) -> None:
+    """Warn of each flag that was given, but has nothing to act on here."""
+    for name in filter(given.get, given):
+        warn(f"--{name.replace('_', '-')} has no effect {reason}")
+
+
 def split_commas(values: list[str] | None) -> list[str]:
     return [item.strip() for value in values or () for item in value.split(",") if item.strip()]
 
@@ -140,17 +164,27 @@ def shape_of(text: str, flag: str) -> list[int]:
     return list(map(int, sizes))
 
 
-def with_loading_flags(command: Callable[..., None]) -> Callable[..., None]:
+def _hidden(parameter: inspect.Parameter) -> inspect.Parameter:
+    kind, option = get_args(parameter.annotation)
+    option = copy.copy(option)
+    option.hidden = True
+    return parameter.replace(annotation=Annotated[kind, option])
+
+
+def with_loading_flags(
+    command: Callable[..., None], unused: Collection[str] = ()
+) -> Callable[..., None]:
     """Present a command's `loading` parameter as the flags of `Loading`."""
     flags = inspect.signature(Loading).parameters
     own = [p for p in inspect.signature(command).parameters.values() if p.name != "loading"]
-    parameters = [
-        parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (*own, *flags.values())
-    ]
+    shared = [_hidden(p) if name in unused else p for name, p in flags.items()]
+    parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (*own, *shared)]
 
     @functools.wraps(command)
     def wrapper(**arguments: Any) -> None:
-        command(loading=Loading(**{name: arguments.pop(name) for name in flags}), **arguments)
+        loading = Loading(**{name: arguments.pop(name) for name in flags})
+        loading.note_unused("on this command", unused)
+        command(loading=loading, **arguments)
 
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

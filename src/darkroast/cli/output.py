@@ -1,5 +1,7 @@
 """Results go to stdout, and everything else to stderr. Users' text stays text in both."""
 
+import errno
+import io
 import json
 import math
 import os
@@ -7,6 +9,8 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TextIO, TypeVar
+
+from darkroast.errors import Error
 
 Item = TypeVar("Item")
 
@@ -18,10 +22,28 @@ def inert(text: str) -> str:
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def use_utf8_in_pipes() -> None:
+    """Windows gives a pipe or a file its legacy code page, which lacks most alphabets."""
+    if sys.platform == "win32" and "PYTHONIOENCODING" not in os.environ:
+        for stream in sys.stdout, sys.stderr:
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(encoding="utf-8", errors=stream.errors)
+
+
 def _write(stream: TextIO, text: str) -> None:
     encoding = stream.encoding or "utf-8"
-    stream.write(inert(text).encode(encoding, "backslashreplace").decode(encoding) + "\n")
-    stream.flush()
+    try:
+        stream.write(inert(text).encode(encoding, "backslashreplace").decode(encoding) + "\n")
+        stream.flush()
+    except OSError as error:
+        # Python would fail again on what is left in the buffer, as it exits.
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+        if stream is sys.stderr:  # the work matters more than its commentary
+            return
+        if error.errno in (errno.EPIPE, errno.EINVAL):  # as under `| head`; the second is Windows'
+            raise SystemExit(1) from None
+        raise Error(f"the results cannot be printed: {error.strerror}") from error
 
 
 def result(text: str = "") -> None:

@@ -1,10 +1,7 @@
 """A network's input, from a picture or from a file of numbers."""
 
 import math
-import zipfile
 from pathlib import Path
-
-import numpy as np
 
 from darkroast import files
 from darkroast.errors import Error
@@ -21,11 +18,7 @@ def read_input(session: Session, path: str) -> Array | dict[str, Array]:
         next(iter(session.definition.input_shapes.values()), ()),
     )
     if suffix == ".npz":
-        with files.reading(path) as file:
-            try:
-                return dict(np.load(file, allow_pickle=False))
-            except (ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
-                raise Error(f"is not an archive of arrays: {error}", where=path) from None
+        return files.read_npz(path)
     if suffix not in (".npy", ".txt", ".bin", ".raw"):
         return prepare_picture(session, path).planes[None]
     values = TensorFile(Path(path)).read(math.prod(declared)).values

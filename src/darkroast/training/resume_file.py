@@ -6,7 +6,6 @@ of the snapshot that it belongs to, and the fields of `Resume` other than `array
 
 import json
 import os
-import zipfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,7 +41,7 @@ def write_snapshot(path: str, write: Callable[[Path], None], resume: Resume) -> 
                     file, allow_pickle=False, record=np.array(json.dumps(record)), **resume.arrays
                 )
             if os.path.exists(own) and not os.path.exists(previous):
-                os.replace(own, previous)
+                files.rename(own, previous)
     Path(previous).unlink(missing_ok=True)
 
 
@@ -50,27 +49,35 @@ def read_resume(path: files.PathLike) -> Resume | None:
     candidates = [name for name in (f"{path}.resume", f"{path}.resume.old") if os.path.exists(name)]
     digest = files.digest(path) if candidates else ""
     for name in candidates:
-        try:
-            with np.load(name, allow_pickle=False) as archive:
-                record = json.loads(archive["record"].item())
-                if (version := record.pop("version")) > VERSION:
-                    raise Error(
-                        f"has format version {version}, but {VERSION} is the newest known",
-                        where=name,
-                        hint="upgrade darkroast",
-                    )
-                if record.pop("snapshot") == digest:
-                    if name.endswith(".old"):  # the newer one never got its snapshot
-                        Path(f"{path}.resume").unlink(missing_ok=True)
-                    return Resume(
-                        **record, arrays={key: archive[key] for key in archive if key != "record"}
-                    )
-        except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
-            raise Error(
-                f"is damaged: {error}",
-                where=name,
-                hint="delete it to resume as the original program does",
-            ) from error
+        snapshot, resume = _read(name)
+        if snapshot == digest:
+            if name.endswith(".old"):  # the newer one never got its snapshot
+                Path(f"{path}.resume").unlink(missing_ok=True)
+            return resume
     if candidates:
         warn("belongs to another snapshot, so the resume will not be exact", where=candidates[0])
     return None
+
+
+def _read(path: str) -> tuple[str, Resume]:
+    """The digest of the file's snapshot, and its content."""
+    hint = "delete it to resume as the original program does"
+    arrays = files.read_npz(path, hint)
+    with files.parsing(path, "a resume file", hint):
+        record = json.loads(arrays.pop("record").item())
+        if (version := record.pop("version")) > VERSION:
+            raise Error(
+                f"has format version {version}, but {VERSION} is the newest known",
+                where=path,
+                hint="upgrade darkroast",
+            )
+        snapshot = record.pop("snapshot")
+        resume = Resume(**record, arrays=arrays)
+        counts = resume.iteration, resume.seed, *resume.positions
+        if not (
+            all(type(count) is int and count >= 0 for count in counts)
+            and isinstance(resume.positions, list)
+            and isinstance(resume.best_score, int | float | None)
+        ):
+            raise ValueError(f"its record is {record}")
+    return snapshot, resume
