@@ -102,7 +102,7 @@ def calc_anchors(arguments: Namespace) -> None:
     )
     form = "3.0f" if arguments.width > 32 else "2.4f"
     anchors = ", ".join(f"{w:{form}},{h:{form}}" for w, h in found.sizes)
-    counters = f"counters_per_class = {', '.join(map(str, dataset.balance('train')))}"
+    counters = f"counters_per_class = {', '.join(map(str, dataset.class_counts('train')))}"
     files.write_text("anchors.txt", anchors)
     files.write_text("counters_per_class.txt", counters)
     output.result(
