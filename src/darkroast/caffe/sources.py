@@ -2,6 +2,8 @@
 them.
 """
 
+import os
+import threading
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
@@ -17,9 +19,19 @@ from darkroast.caffe.records import Transform, datum_planes, read_image_list, re
 from darkroast.caffe.schema import Message
 from darkroast.caffe.weights_file import open_hdf5
 from darkroast.data.shard import Shard
-from darkroast.errors import Error, Place, some
+from darkroast.errors import Error, Place, some, warn
 from darkroast.graph.core import Array, LabelRange
 from darkroast.graph.dims import describe
+
+_MOST_UNREADABLE = 100  # in a row; more means that the disk has gone
+# A fork waits for a prefetching thread to leave a database, whose state the child goes on from.
+_in_database = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_in_database.acquire,
+        after_in_parent=_in_database.release,
+        after_in_child=_in_database.release,
+    )
 
 
 class Source:
@@ -114,7 +126,8 @@ class DatabaseSource(Source):
         return Database(self.path(self.options.source))
 
     def _record(self, position: int) -> tuple[Array, int, str]:
-        key, value = self._database[position]
+        with _in_database:
+            key, value = self._database[position]
         origin = f"{self._database.path}, record {key.decode(errors='replace')}"
         datum = parse_binary(value, "Datum", origin, "a Datum")
         return datum_planes(datum, self.transform.channels, origin), datum.label, origin
@@ -161,14 +174,34 @@ class ImageSource(Source):
     def read(self, index: int) -> tuple[list[Array], list[str]]:
         count, skip = len(self._entries), self.options.rand_skip
         start = int(self.order(min(skip, count))[0]) if skip else 0
-        chosen = [
-            self._entries[self.order(count, epoch)[line] if self.options.shuffle else line]
+        lines = [
+            self.order(count, epoch)[line] if self.options.shuffle else line
             for epoch, line in zip(*divmod(self.positions(index) + start, count))
         ]
-        origins = [str(listed) for _, _, listed in chosen]
-        pictures = [self._planes(name, listed) for name, _, listed in chosen]
-        labels = np.array([label for _, label, _ in chosen], np.float32)
-        return [self.transform(pictures, origins, self.random(index)), labels], origins
+        pictures, labels, origins = map(list, zip(*map(self._record, lines)))
+        batch = self.transform(pictures, origins, self.random(index))
+        return [batch, np.array(labels, np.float32)], origins
+
+    def _record(self, line: int) -> tuple[Array, int, str]:
+        """Training takes the next picture for one that cannot be read. A score may not."""
+        count, errors = len(self._entries), []
+        for skipped in range(min(count, _MOST_UNREADABLE) if self.transform.training else 1):
+            name, label, listed = self._entries[(line + skipped) % count]
+            try:
+                planes = self._planes(name, listed)
+            except Error as error:
+                errors.append(error)
+                continue
+            for fault in errors:
+                if str(fault) not in self._reported:
+                    self._reported.add(str(fault))
+                    warn(fault.message, where=fault.where, hint="training goes on without it")
+            return planes, label, str(listed)
+        raise errors[0]
+
+    @cached_property
+    def _reported(self) -> set[str]:
+        return set()
 
 
 class HDF5Source(Source):
