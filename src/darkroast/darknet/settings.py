@@ -6,11 +6,24 @@ from itertools import accumulate
 
 from darkroast.darknet.text import Section
 from darkroast.data.augmentation import Augmentation
+from darkroast.errors import warn
 from darkroast.solver.schedules import Schedule
 from darkroast.solver.settings import Settings
 
 CHECKPOINT_INTERVAL = 100
 _POLICIES = ("constant", "step", "steps", "exp", "poly", "sigmoid", "random", "sgdr")
+_POLICY_KEYS = {
+    **dict.fromkeys(("steps", "scales"), ("steps",)),
+    **dict.fromkeys(("sgdr_cycle", "sgdr_mult", "learning_rate_min"), ("sgdr",)),
+    "step": ("step", "sigmoid"),
+    "scale": ("step",),
+    "gamma": ("exp", "sigmoid"),
+}
+# The keys that only one kind of net uses, each with the value that changes nothing.
+_CLASSIFIER_KEYS = {"aspect": 1} | dict.fromkeys(
+    ("angle", "cutmix", "min_crop", "max_crop", "center", "label_smooth_eps", "random"), 0
+)
+_DETECTOR_KEYS = {"mosaic_bound": 0}
 
 
 def rows_per_pass(net: Section) -> int:
@@ -20,7 +33,8 @@ def rows_per_pass(net: Section) -> int:
 
 def read_settings(net: Section, *, pjreddie: bool) -> Settings:
     net.accept("loss_scale", "optimized_memory", "workspace_size_limit_mb", "use_cuda_graph")
-    net.accept("max_chart_loss", "try_fix_nan", "seen", "max_epochs")
+    net.accept("max_chart_loss", "seen", "max_epochs")
+    net.unsupported("try_fix_nan", "seq_scales", "clip", "notruth")
     net.unsupported("track", "augment_speed", "sequential_subdivisions", "dynamic_minibatch")
     net.unsupported("adversarial_lr", "attention", "contrastive", "contrastive_jit_flip")
     net.unsupported("contrastive_color", "unsupervised", "weights_reject_freq", "equidistant_point")
@@ -87,20 +101,22 @@ def read_augmentation(
         exposure=net.float("exposure", 1),
         flip=net.flag("flip", True),
         blur=net.int("blur", 0, least=0),
-        noise=net.float("gaussian_noise", 0),
+        noise=min(max(net.float("gaussian_noise", 0), 0), 127),  # Darknet's bounds
         # AlexeyAB's fork keeps all three in one number, which a cfg may also set directly.
         mixup=mixing == 1,
         cutmix=net.flag("cutmix") or mixing in (2, 4),
         mosaic=net.flag("mosaic") or mixing in (3, 4),
         mosaic_bound=net.flag("mosaic_bound"),
         multi_scale=_scale_factor(net),
+        fixed_scales=pjreddie,
         resize_step=net.int("resize_step", 32, least=1),
         letterbox=net.flag("letter_box"),
         on_canvas=pjreddie,
         angle=net.float("angle", 0),
         aspect=net.float("aspect", 1),
-        min_crop=net.int("min_crop", width),
-        max_crop=net.int("max_crop", 2 * width),
+        min_crop=_crop_side(net, "min", width, pjreddie=pjreddie),
+        max_crop=_crop_side(net, "max", 2 * width, pjreddie=pjreddie),
+        centre_crop=pjreddie and net.flag("center"),
         label_smooth_eps=net.float("label_smooth_eps", 0),
     )
     for head in box_heads:  # the last one decides
@@ -108,12 +124,34 @@ def read_augmentation(
         options = replace(
             options,
             jitter=head.float("jitter", 0.2),
-            resize=head.float("resize", 1),
+            resize=head.float("resize", 1) or 1,
             max_boxes=head.int("max", most, least=1),
             multi_scale=_scale_factor(head),
-            fixed_scales=pjreddie,
         )
     return options
+
+
+def _crop_side(net: Section, end: str, default: int, *, pjreddie: bool) -> int:
+    side = net.int(f"{end}_crop", default)
+    ratio = net.float(f"{end}_ratio", 0) if pjreddie else 0
+    return int(ratio * net.int("width", 0)) or side
+
+
+def warn_of_idle_keys(net: Section, *, is_detector: bool) -> None:
+    """Name the keys that are set, but that Darknet gives no meaning in this training."""
+    policy = net.choice("policy", _POLICIES, "constant")
+    idle = {
+        key: "in a detector's [net]" if is_detector else "in a classifier"
+        for key, default in (_CLASSIFIER_KEYS if is_detector else _DETECTOR_KEYS).items()
+        if key in net and net.float(key, default) != default
+    }
+    for key, policies in _POLICY_KEYS.items():
+        if key in net and policy not in policies:
+            idle[key] = f"with policy={policy}"
+    if not net.flag("adam"):
+        idle |= {key: "without adam=1" for key in ("b1", "b2", "eps") if key in net}
+    for key, reason in idle.items():
+        warn(f"{key} has no effect {reason}", where=net.place_of(key))
 
 
 def _scale_factor(section: Section) -> float:

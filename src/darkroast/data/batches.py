@@ -3,98 +3,106 @@
 That makes a resumed run exact, and lets threads and processes share the work without talking.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from darkroast.data.augmentation import Augmentation
+from darkroast.data.augmentation import Augmentation, random_scale
 from darkroast.data.classifier_views import classifier_example
 from darkroast.data.detector_views import detector_example
-from darkroast.data.distortions import random_scale
 from darkroast.data.samples import Sample
 from darkroast.data.shard import Shard
+from darkroast.data.tiles import BatchPlan, Source
 from darkroast.errors import Error
 from darkroast.graph.core import Array
 from darkroast.images.fitting import Size
 
 _ITERATIONS_PER_SIZE = 10
 _ORDER, _SIZE, _VIEW = range(3)  # keep the streams of random numbers apart
+# pjreddie's: the sides to draw from, and the iterations between draws.
+_DETECTOR_SIDES, _CLASSIFIER_SIDES = (range(320, 609, 32), 10), (range(128, 449, 32), 40)
 
 
 @dataclass(frozen=True)
-class PictureBatches:
+class BatchPlanner:
     samples: Sequence[Sample]
     options: Augmentation
     shape: tuple[int, ...]  # rows, channels, height, width
     classes: int | None  # a classifier's; None for a detector
     passes: int  # in one iteration
     max_iter: int
-    shard: Shard
 
-    def __call__(self, index: int) -> tuple[Array, Array]:
+    def plan(self, index: int, shard: Shard, read: Callable[[int], Source]) -> BatchPlan:
+        """`read` gives a sample's picture, or else another sample's."""
         rows, channels, _, declared_width = self.shape
-        width, height = size = self.size(index // self.passes)
+        width, height = size = self.size(index // self.passes, shard.seed)
         zoom = width / declared_width
         options = replace(
             self.options,
             min_crop=round(self.options.min_crop * zoom),
             max_crop=round(self.options.max_crop * zoom),
         )
-        x, truths = np.empty((rows, channels, height, width), np.float32), []
-        for row, position in enumerate(self.shard.positions(index, rows).tolist()):
-            epoch, turn = divmod(position, len(self.samples))
-            sample = self.samples[self.shard.order(len(self.samples), _ORDER, epoch)[turn]]
-            x[row], truth = self._example(
-                sample, size, options, np.random.default_rng([self.shard.seed, _VIEW, position])
-            )
-            truths.append(truth)
+
+        def draw(random: np.random.Generator) -> Source:
+            return read(int(random.integers(len(self.samples))))
+
+        make = detector_example
         if self.classes is not None:
-            return x, np.stack(truths)
-        padded = np.zeros((rows, max(1, *map(len, truths)), 6), np.float32)
+            make = partial(classifier_example, classes=self.classes)
+        examples, truths = [], []
+        for position in shard.positions(index, rows).tolist():
+            epoch, turn = divmod(position, len(self.samples))
+            first = read(int(shard.order(len(self.samples), _ORDER, epoch)[turn]))
+            random = np.random.default_rng([shard.seed, _VIEW, position])
+            tiles, truth = make(self.samples, first, partial(draw, random), size, options, random)
+            examples.append(tiles)
+            truths.append(truth)
+        return BatchPlan((rows, channels, height, width), examples, self._stacked(truths))
+
+    def _stacked(self, truths: list[Array]) -> Array:
+        if self.classes is not None:
+            return np.stack(truths)
+        columns = 6 if self.options.mixup else 5
+        padded = np.zeros((len(truths), max(1, *map(len, truths)), columns), np.float32)
         for target, boxes in zip(padded, truths):
-            target[: len(boxes)] = boxes
-        return x, padded if options.mixup else padded[..., :5]
+            target[: len(boxes)] = boxes[:, :columns]
+        return padded
 
-    def _example(
-        self, sample: Sample, size: Size, options: Augmentation, random: np.random.Generator
-    ) -> tuple[Array, Array]:
-        def other() -> Sample:
-            return self.samples[int(random.integers(len(self.samples)))]
-
-        if self.classes is None:
-            return detector_example(sample, other, self.shape[1], size, options, random)
-        return classifier_example(sample, other, self.shape[1], size, options, random, self.classes)
-
-    def size(self, iteration: int) -> Size:
+    def size(self, iteration: int, seed: int) -> Size:
         """The input's size. Every process draws the same."""
         options, (_, _, height, width) = self.options, self.shape
         if not options.multi_scale:
             return width, height
-        period = iteration // _ITERATIONS_PER_SIZE
-        random, left = (
-            np.random.default_rng([self.shard.seed, _SIZE, period]),
-            self.max_iter - period * _ITERATIONS_PER_SIZE,
-        )
+        is_detector = self.classes is None
+        sides, every = _DETECTOR_SIDES if is_detector else _CLASSIFIER_SIDES
+        every = every if options.fixed_scales else _ITERATIONS_PER_SIZE
+        period = iteration // every
+        random, left = np.random.default_rng([seed, _SIZE, period]), self.max_iter - period * every
         if options.fixed_scales:
-            side = 608 if left <= 200 else 32 * int(random.integers(10, 20))
+            side = sides[-1 if is_detector and left <= 200 else int(random.integers(len(sides)))]
             return side, side
         # The largest comes first, so that a lack of memory shows at once, and last, to end on.
-        is_last = left <= 100 and self.classes is None
-        factor = (
-            options.multi_scale
-            if not period or is_last
-            else random_scale(random, options.multi_scale)
-        )
+        is_largest = not period or (is_detector and left <= 100)
+        factor = options.multi_scale if is_largest else random_scale(random, options.multi_scale)
         step = options.resize_step
         new_width, new_height = (int(factor * side / step + 1.5) * step for side in (width, height))
-        return (
-            (width, height)
-            if factor < 1 and (new_width > width or new_height > height)
-            else (new_width, new_height)
-        )
+        if factor < 1 and (new_width > width or new_height > height):
+            return width, height
+        return new_width, new_height
+
+    def largest_view(self) -> Size:
+        """About the most pixels that a whole picture is ever scaled to."""
+        width, height = self.size(0, 0)
+        if self.options.multi_scale and self.options.fixed_scales:
+            width = height = (_DETECTOR_SIDES if self.classes is None else _CLASSIFIER_SIDES)[0][-1]
+        if self.classes is None:
+            return width, height
+        side = max(width, height, self.options.max_crop * width // self.shape[3])
+        return side, side
 
 
 class GivenBatches:

@@ -1,93 +1,82 @@
-"""A classifier's training pictures: a random crop of each, alone or mixed with others."""
+"""A classifier's training examples: a random crop of a picture, alone or mixed with others."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
-from PIL import Image
 
-from darkroast.data import distortions
-from darkroast.data.augmentation import Augmentation
+from darkroast.data.augmentation import Augmentation, random_scale
 from darkroast.data.samples import Sample
+from darkroast.data.tiles import Draw, Region, Source, Tile
 from darkroast.graph.core import Array
 from darkroast.images.fitting import Size
-from darkroast.images.reading import read_picture, to_image
+
+_DEFAULT_BLUR = 15
 
 
 def classifier_example(
-    sample: Sample,
-    other: Callable[[], Sample],
-    channels: int,
+    samples: Sequence[Sample],
+    first: Source,
+    draw: Draw,
     size: Size,
     options: Augmentation,
     random: np.random.Generator,
     classes: int,
-) -> tuple[Array, Array]:
-    """The input, and each class's share of it. `other` draws a picture to mix in."""
-    planes, truth = _view(sample, channels, size, options, random), np.zeros(classes, np.float32)
+) -> tuple[list[Tile], Array]:
+    """The tiles, and each class's share of them."""
+    tiles, truth = [_view(first, size, options, random)], np.zeros(classes, np.float32)
     kinds = [kind for kind in ("mixup", "cutmix", "mosaic") if getattr(options, kind)]
     kind = kinds[random.integers(len(kinds))] if kinds and random.random() < 0.5 else None
+    opacity = 0.5 if kind == "mixup" else 1.0
     for region in _regions(kind, size, random):
-        guest = other()
-        pasted = _view(guest, channels, size, options, random)[region]
-        weight = 0.5 if kind == "mixup" else 1.0
-        planes[region] += (pasted - planes[region]) * weight
-        truth[guest.label] += weight * pasted.size / planes.size
-    truth[sample.label] += 1 - truth.sum()
+        guest, (left, top, right, bottom) = draw(), region
+        tiles.append(replace(_view(guest, size, options, random), region=region, opacity=opacity))
+        share = (right - left) * (bottom - top) / math.prod(size)
+        truth[samples[guest.sample].label] += opacity * share
+    truth[samples[first.sample].label] += 1 - truth.sum()
+    if options.blur and random.random() < 0.25:
+        blur = _DEFAULT_BLUR if options.blur == 1 else options.blur | 1
+        tiles = [replace(tile, blur=blur) for tile in tiles]
     if (eps := options.label_smooth_eps) and classes > 1:
         truth = truth * (1 - eps) + (1 - truth) * (eps / (classes - 1))
-    return planes, truth
+    return tiles, truth
 
 
-def _regions(kind: str | None, size: Size, random: np.random.Generator) -> list[tuple[slice, ...]]:
-    """The parts of the picture that others take."""
+def _regions(kind: str | None, size: Size, random: np.random.Generator) -> list[Region]:
+    """The parts of the example that other pictures take."""
+    width, height = size
     if kind == "cutmix":
-        w, h = (random.uniform(0.3, 0.8, 2) * size).astype(int)
-        x, y = random.integers(size[0] - w + 1), random.integers(size[1] - h + 1)
-        return [np.s_[:, y : y + h, x : x + w]]
+        w, h = (random.uniform(0.3, 0.8, 2) * size).astype(int).tolist()
+        x, y = int(random.integers(width - w + 1)), int(random.integers(height - h + 1))
+        return [(x, y, x + w, y + h)]
     if kind == "mosaic":
-        x, y = (random.uniform(0.2, 0.8, 2) * size).astype(int)
-        return [np.s_[:, :y, x:], np.s_[:, y:, :x], np.s_[:, y:, x:]]
-    return [np.s_[:, :, :]] if kind else []
+        x, y = (random.uniform(0.2, 0.8, 2) * size).astype(int).tolist()
+        return [(x, 0, width, y), (0, y, x, height), (x, y, width, height)]
+    return [(0, 0, width, height)] if kind else []
 
 
-def _view(
-    sample: Sample, channels: int, size: Size, options: Augmentation, random: np.random.Generator
-) -> Array:
-    image = to_image(read_picture(sample.picture, channels))
-    (width, height), aspect = size, distortions.random_scale(random, options.aspect)
+def _view(source: Source, size: Size, options: Augmentation, random: np.random.Generator) -> Tile:
+    """Darknet crops a square of the input's longer side, and squeezes that to the input."""
+    (w, h), (width, height), side = source.size, size, max(size)
+    aspect = random_scale(random, options.aspect)
     short_side = int(random.integers(options.min_crop, max(options.min_crop, options.max_crop) + 1))
-    zoom_y = max(short_side, 1) / min(image.height, image.width / aspect)
-    zoom_x = zoom_y / aspect
     across, down, turn = random.uniform(-1, 1, 3).tolist()
-    centre_x = (image.width + across * max(image.width - width / zoom_x, 0)) / 2
-    centre_y = (image.height + down * max(image.height - height / zoom_y, 0)) / 2
-    angle = math.radians(options.angle * turn)
+    if options.centre_crop:
+        aspect, short_side, across, down, turn = 1, side, 0, 0, 0
+    crop_height = side * min(h, w / aspect) / max(short_side, 1)  # in the picture's pixels
+    crop_width = crop_height * aspect
     mirror = -1 if options.flip and random.random() < 0.5 else 1
-    # From a pixel of the view to one of the source.
-    a, b = mirror * math.cos(angle) / zoom_x, -math.sin(angle) / zoom_x
-    d, e = mirror * math.sin(angle) / zoom_y, math.cos(angle) / zoom_y
+    step_x, step_y = mirror * crop_width / width, crop_height / height
+    # From the picture's centre to the crop's first corner, before both are turned.
+    x = (across * max(w - crop_width, 0) - mirror * crop_width) / 2
+    y = (down * max(h - crop_height, 0) - crop_height) / 2
+    angle = math.radians(options.angle * turn)
+    cos, sin = math.cos(angle), math.sin(angle)
     matrix = (
-        a,
-        b,
-        centre_x - (a * width + b * height) / 2,
-        d,
-        e,
-        centre_y - (d * width + e * height) / 2,
+        *(cos * step_x, -sin * step_y, cos * x - sin * y + w / 2),
+        *(sin * step_x, cos * step_y, sin * x + cos * y + h / 2),
     )
-    # With an alpha channel Pillow would premultiply, so those pictures go band by band.
-    parts = image.split() if "A" in image.mode else [image]
-    moved = [
-        part.transform(size, Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR)
-        for part in parts
-    ]
-    planes = (
-        np.dstack([np.asarray(part) for part in moved])
-        .transpose(2, 0, 1)
-        .astype(np.float32, order="C")
-        / 255
-    )
-    planes = distortions.recolour(planes, options, random)
-    if options.blur and random.random() < 0.25:
-        planes = distortions.gaussian_blur(planes, 17 if options.blur == 1 else options.blur | 1)
-    return distortions.add_noise(planes, options.noise, random)
+    colours, (noise, seed) = options.draw_colours(random), options.draw_noise(random)
+    black = (0.0,) * len(source.mean)
+    return Tile(source, (0, 0, *size), matrix, black, colours, noise=noise, noise_seed=seed)

@@ -1,150 +1,180 @@
-"""A detector's training pictures: a random window of each, alone or mixed with others."""
+"""A detector's training examples: a random window of a picture, alone or mixed with others."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from darkroast.data import distortions
 from darkroast.data.augmentation import Augmentation
 from darkroast.data.samples import Sample
+from darkroast.data.tiles import Colours, Draw, Region, Source, Tile
 from darkroast.detection.boxes import from_corners, to_corners
 from darkroast.graph.core import Array
-from darkroast.images.fitting import LETTERBOX_GREY, Size, resize
-from darkroast.images.reading import read_picture
+from darkroast.images.fitting import LETTERBOX_GREY, Size
+
+_BACKGROUND_BLUR = 17
 
 
 @dataclass(frozen=True)
 class _View:
-    planes: Array
-    corners: Array  # rows of x1, y1, x2, y2 as fractions of the view, not clipped to it
-    classes: Array
-    extent: Array  # the corners of the picture itself
+    """What was drawn at random for one picture."""
+
+    source: Source
+    boxes: Array
+    window: Region  # in the picture's pixels; it may reach past them
+    is_mirrored: bool
+    colours: Colours
+    blur_choice: int  # a third stay sharp, a third lose their background, a third blur all over
+    noise: tuple[float, int]
 
 
 def detector_example(
-    sample: Sample,
-    other: Callable[[], Sample],
-    channels: int,
+    samples: Sequence[Sample],
+    first: Source,
+    draw: Draw,
     size: Size,
     options: Augmentation,
     random: np.random.Generator,
-) -> tuple[Array, Array]:
-    """The input, and its rows of x, y, w, h, class and weight. `other` draws a picture to
-    mix in.
-    """
-    kinds = [
-        kind for kind, wanted in ((_mosaic, options.mosaic), (_mixup, options.mixup)) if wanted
-    ]
-    first = _view(sample, channels, size, options, random)
-    if kinds and random.random() < 0.5:
-        mix = kinds[random.integers(len(kinds))]
-        planes, rows = mix(
-            first, lambda: _view(other(), channels, size, options, random), options, random
+) -> tuple[list[Tile], Array]:
+    """The tiles, and their rows of x, y, w, h, class and weight."""
+
+    def view_of(source: Source) -> _View:
+        boxes = samples[source.sample].boxes
+        return _View(
+            source,
+            boxes[boxes[:, 5] == 0],
+            _window(source.size, size, options, random),
+            options.flip and random.random() < 0.5,
+            options.draw_colours(random),
+            int(random.integers(3)),
+            options.draw_noise(random),
         )
+
+    kinds = [kind for kind in ("mosaic", "mixup") if getattr(options, kind)]
+    view = view_of(first)
+    kind = kinds[random.integers(len(kinds))] if kinds and random.random() < 0.5 else None
+    if kind == "mosaic":
+        tiles, rows = _mosaic(view, lambda: view_of(draw()), size, options, random)
     else:
-        planes, rows = first.planes, _rows(first)
-    rows = rows[(rows[:, 2:4] * size >= 1).all(1)]
-    return planes, random.permutation(rows)[: options.max_boxes]
+        views = [view, view_of(draw())] if kind else [view]
+        placed = [_place(view, size, options) for view in views]
+        tiles = [replace(tile, opacity=1 / n) for n, (tile, _) in enumerate(placed, 1)]
+        rows = np.vstack([_rows(c, v, 1 / len(views)) for v, (_, c) in zip(views, placed)])
+    return tiles, random.permutation(rows[_is_visible(rows, size)])[: options.max_boxes]
 
 
-def _rows(
-    view: _View, shift: Array | float = 0, bounds: Array | None = None, weight: float = 1
-) -> Array:
-    low, high = (0, 1) if bounds is None else (np.tile(bounds[:2], 2), np.tile(bounds[2:], 2))
-    boxes = from_corners(np.clip(view.corners + shift, low, high))
-    return np.column_stack([boxes, view.classes, np.full(len(boxes), weight)])
+def _rows(corners: Array, view: _View, weight: float = 1) -> Array:
+    rows = np.full((len(corners), 6), weight, np.float64)
+    rows[:, :4], rows[:, 4] = from_corners(corners.clip(0, 1)), view.boxes[:, 4]
+    return rows
 
 
-def _window(source: Array, size: Size, options: Augmentation, random: np.random.Generator) -> Array:
-    """The corners, in source pixels, of what the network will see. It may reach past the
-    picture.
-    """
-    target = np.array(size)
+def _is_visible(boxes: Array, size: Size) -> Array:
+    return np.asarray((boxes[:, 2:4] * size >= 1).all(1))
+
+
+def _window(
+    picture: Size, size: Size, options: Augmentation, random: np.random.Generator
+) -> Region:
+    source, target = np.array(picture), np.array(size)
     if options.on_canvas:
         stretched = source * (1 + options.jitter * random.uniform(-1, 1, 2))
         extent = source * target / (stretched * (target / stretched).min())
         low = (source - extent) * random.random(2)
-        return np.concatenate([low, low + extent])
-    inward = options.jitter * random.uniform(-1, 1, (2, 2))
-    if options.resize != 1:
-        zoom = max(options.resize, 1 / options.resize)
-        inward += random.uniform(1 - zoom, 1 - 1 / zoom, (2, 1)) / 2
-    if options.letterbox:
-        inward -= (target * (source / target).max() / source - 1) / 2
-    return np.concatenate([inward[0] * source, (1 - inward[1]) * source])
+        high = low + extent
+    else:
+        inward = options.jitter * random.uniform(-1, 1, (2, 2))
+        if options.resize != 1:
+            zoom = max(options.resize, 1 / options.resize)
+            most = 1 - 1 / zoom if options.resize > 1 else 0  # under 1, a picture only shrinks
+            inward += random.uniform(1 - zoom, most, (2, 1)) / 2
+        if options.letterbox:
+            inward -= (target * (source / target).max() / source - 1) / 2
+        low, high = inward[0] * source, (1 - inward[1]) * source
+    left, top, right, bottom = map(round, [*low.tolist(), *high.tolist()])
+    if right <= max(left, 0) or bottom <= max(top, 0) or left >= picture[0] or top >= picture[1]:
+        return 0, 0, *picture
+    return left, top, right, bottom
 
 
-def _view(
-    sample: Sample, channels: int, size: Size, options: Augmentation, random: np.random.Generator
-) -> _View:
-    pixels = read_picture(sample.picture, channels)
-    height, width = pixels.shape[:2]
-    left, top, right, bottom = (
-        _window(np.array([width, height]), size, options, random).round().astype(int).tolist()
+def _place(view: _View, size: Size, options: Augmentation) -> tuple[Tile, Array]:
+    """The view as a whole example, and its boxes' corners as fractions of that, not clipped."""
+    left, top, right, bottom = view.window
+    if view.is_mirrored:
+        left, right = right, left
+    width, height = right - left, bottom - top
+    corners = to_corners(view.boxes[:, :4]) * (view.source.size * 2)
+    corners = (corners - (left, top) * 2) / ((width, height) * 2)
+    if view.is_mirrored:
+        corners = corners[:, [2, 1, 0, 3]]
+    mean = view.source.mean
+    tile = Tile(
+        view.source,
+        (0, 0, *size),
+        (width / size[0], 0, left, 0, height / size[1], top),
+        (LETTERBOX_GREY * 255,) * len(mean) if options.on_canvas else mean,
+        view.colours,
+        noise=view.noise[0],
+        noise_seed=view.noise[1],
     )
-    left, top = min(left, width - 1), min(top, height - 1)
-    right, bottom = max(right, left + 1, 1), max(bottom, top + 1, 1)
-    window = pixels[max(top, 0) : bottom, max(left, 0) : right]
-    if window.shape[:2] != (bottom - top, right - left):
-        fill = (
-            [LETTERBOX_GREY * 255] * channels
-            if options.on_canvas
-            else pixels[::8, ::8].mean((0, 1))
-        )
-        inside, window = window, np.empty((bottom - top, right - left, channels), np.uint8)
-        window[:] = np.tile(np.round(fill).astype(np.uint8), (right - left, 1))
-        window[max(-top, 0) :, max(-left, 0) :][: inside.shape[0], : inside.shape[1]] = inside
-    planes = resize(window, size, aligned_corners=True)
-    planes /= 255
-    boxes = sample.boxes[sample.boxes[:, 5] == 0]
-    corners = np.vstack([to_corners(boxes[:, :4]), [0, 0, 1, 1]]) * ((width, height) * 2)
-    corners = (corners - (left, top) * 2) / ((right - left, bottom - top) * 2)
-    if options.flip and random.random() < 0.5:
-        planes = planes[..., ::-1].copy()
-        corners[:, [0, 2]] = 1 - corners[:, [2, 0]]
-    planes = distortions.recolour(planes, options, random)
-    planes = distortions.blur_some(
-        planes, from_corners(corners[:-1].clip(0, 1)), options.blur, random
-    )
-    return _View(
-        distortions.add_noise(planes, options.noise, random),
-        corners[:-1],
-        boxes[:, 4],
-        corners[-1].clip(0, 1),
-    )
+    if options.blur and view.blur_choice:
+        tile = _blurred(tile, corners.clip(0, 1) * (size * 2), view.blur_choice, options.blur)
+    return tile, corners
 
 
-def _mixup(
-    first: _View, another: Callable[[], _View], options: Augmentation, random: np.random.Generator
-) -> tuple[Array, Array]:
-    second = another()
-    return (first.planes + second.planes) / 2, np.vstack(
-        [_rows(view, weight=0.5) for view in (first, second)]
-    )
+def _blurred(tile: Tile, corners: Array, choice: int, strength: int) -> Tile:
+    sides = corners[:, 2:] - corners[:, :2]
+    seen = (sides >= 1).all(1)
+    if choice == 2 and strength > 1:
+        return replace(tile, blur=int(sides[seen].min(initial=8 * strength) // 8) | 1)
+    sharp = (corners[seen] + (0, 0, 1, 1)).astype(int).tolist()
+    return replace(tile, blur=_BACKGROUND_BLUR, sharp=tuple(map(tuple, sharp)))
 
 
 def _mosaic(
-    first: _View, another: Callable[[], _View], options: Augmentation, random: np.random.Generator
-) -> tuple[Array, Array]:
+    first: _View,
+    another: Callable[[], _View],
+    size: Size,
+    options: Augmentation,
+    random: np.random.Generator,
+) -> tuple[list[Tile], Array]:
     """Four views meet at a point. Each is shifted, not scaled, to put its own corner there."""
-    planes, rows = np.empty_like(first.planes), []
-    size = np.array(planes.shape[:0:-1])
-    cut = (random.uniform(0.2, 0.8, 2) * size).astype(int)
+    cut = (random.uniform(0.2, 0.8, 2) * size).astype(int).tolist()
+    tiles, rows = [], []
     for quadrant, view in enumerate([first, another(), another(), another()]):
-        is_after = np.array([quadrant % 2, quadrant // 2], bool)
-        start, end = np.where(is_after, cut, 0), np.where(is_after, size, cut)
-        corner = (np.where(is_after, view.extent[:2], view.extent[2:]) * size).astype(int)
-        origin = np.clip(corner - cut + start, 0, size - (end - start))
-        (x, y), (w, h), (u, v) = start, end - start, origin
-        planes[:, y : y + h, x : x + w] = view.planes[:, v : v + h, u : u + w]
-        shift, bounds = (
-            np.tile((start - origin) / size, 2),
-            np.concatenate([start / size, end / size]),
+        is_after = quadrant % 2 == 1, quadrant >= 2  # whether it lies right of the cut, and below
+        if random.random() < 0.5:
+            view = _in_outer_corner(view, is_after)
+        tile, corners = _place(view, size, options)
+        (left, right, across), (top, bottom, down) = (
+            _span(view, axis, is_after[axis], cut[axis], size[axis]) for axis in (0, 1)
         )
-        inside, whole = _rows(view, shift, bounds), _rows(view, shift)
+        region = left, top, right, bottom
+        tiles.append(replace(tile.moved(across, down), region=region))
+        corners = corners.clip(0, 1) + np.divide((across, down) * 2, size * 2)
+        low, high = np.divide([(left, top) * 2, (right, bottom) * 2], size * 2)
+        inside = _rows(corners.clip(low, high), view)
         # Without mosaic_bound a box keeps its hidden part, but one that is wholly hidden goes.
-        rows.append(
-            (inside if options.mosaic_bound else whole)[(inside[:, 2:4] * size >= 1).all(1)]
-        )
-    return planes, np.vstack(rows)
+        kept = inside if options.mosaic_bound else _rows(corners, view)
+        rows.append(kept[_is_visible(inside, size)])
+    return tiles, np.vstack(rows)
+
+
+def _in_outer_corner(view: _View, is_after: tuple[bool, bool]) -> _View:
+    """Darknet slides every other window to the picture's corner that is far from the cut."""
+    left, top, right, bottom = view.window
+    across = view.source.size[0] - right if is_after[0] != view.is_mirrored else -left
+    down = view.source.size[1] - bottom if is_after[1] else -top
+    return replace(view, window=(left + across, top + down, right + across, bottom + down))
+
+
+def _span(view: _View, axis: int, is_after: bool, cut: int, extent: int) -> tuple[int, int, int]:
+    """On one axis: where a quadrant starts and ends, and how far its view is shifted."""
+    side = view.source.size[axis]
+    faces_start = is_after != (view.is_mirrored and axis == 0)
+    beyond = -view.window[axis] if faces_start else view.window[axis + 2] - side
+    # The padding at the cut is skipped. Darknet measures it by the picture, not by the window.
+    padding = max(beyond, 0) * extent // side
+    if is_after:
+        return cut, extent, max(cut - padding, 0)
+    return 0, cut, min(cut - extent + padding, 0)

@@ -2,37 +2,44 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import NamedTuple
 
 from darkroast import files, limits
 from darkroast.data import findings as found
 from darkroast.data.findings import Findings
+from darkroast.data.prefetch import map_ahead
 from darkroast.data.samples import Sample
 from darkroast.errors import Error
-from darkroast.images.reading import is_rotated, opening
+from darkroast.images.reading import is_rotated, opening, upright_size
 
 _PER_TASK = 200
 
 
-def _inspect(picture: str) -> tuple[bytes, bool] | Error:
-    """A picture's fingerprint, and whether it is stored rotated."""
+class _Facts(NamedTuple):
+    fingerprint: bytes
+    size: tuple[int, int]
+    is_rotated: bool
+
+
+def _inspect(picture: str) -> _Facts | Error:
     try:
         content = files.read_bytes(picture, limits.TEXT_BYTES)
         with opening(content, picture) as image:
+            size, rotated = upright_size(image), is_rotated(image)
             image.draft("L", (1, 1))  # a JPEG is then read to its end, but barely decoded
             image.load()
-            return hashlib.sha1(content, usedforsecurity=False).digest(), is_rotated(image)
+            return _Facts(hashlib.sha1(content, usedforsecurity=False).digest(), size, rotated)
     except Error as error:
         return error
 
 
-def _inspect_all(samples: Sequence[Sample], workers: int) -> Iterator[tuple[bytes, bool] | Error]:
-    def some(start: int) -> list[tuple[bytes, bool] | Error]:
+def _inspect_all(samples: Sequence[Sample], workers: int) -> Iterator[_Facts | Error]:
+    def some(start: int) -> list[_Facts | Error]:
         return [_inspect(sample.picture) for sample in samples[start : start + _PER_TASK]]
 
-    with ThreadPoolExecutor(workers) as pool:
-        for results in pool.map(some, range(0, len(samples), _PER_TASK)):
-            yield from results
+    for results in map_ahead(some, range(0, len(samples), _PER_TASK), workers):
+        yield from results
 
 
 def drop_unreadable(
@@ -48,14 +55,14 @@ def drop_unreadable(
                     found.UNREADABLE_PICTURE, sample.listed, f"{sample.picture} {result.message}"
                 )
                 continue
-            fingerprint, rotated = result
+            fingerprint, size, rotated = result
             if rotated and len(sample.boxes):
                 findings.add(found.ROTATED_PICTURE, sample.listed, sample.picture)
             home, twin = first_seen.setdefault(fingerprint, (index, sample))
             if twin is not sample:
                 kind = found.DUPLICATE_PICTURE if home == index else found.SHARED_PICTURE
                 findings.add(kind, sample.listed, f"{sample.picture} is also at {twin.listed}")
-            kept[index].append(sample)
+            kept[index].append(replace(sample, size=size))
         if samples and not kept[index]:
             findings.add(found.NO_PICTURES, samples[0].listed, "none can be read")
     return kept

@@ -114,7 +114,7 @@ class Stream(Generic[Result]):
 
     def _prefetched(self) -> Result:
         if self.position not in self._pending:
-            self.discard()
+            self._stop_threads()
         self._pool = self._pool or _Pool(self.workers)
         for index in range(self.position, self.position + self._ahead + 1):
             if index not in self._pending:
@@ -127,10 +127,13 @@ class Stream(Generic[Result]):
     def discard(self) -> None:
         """Forget the items made ahead, because the position or their source is about to change."""
         with self._lock:
-            self._pending.clear()
-            pool, self._pool = self._pool, None
-            if pool:
-                pool.close()
+            self._stop_threads()
+
+    def _stop_threads(self) -> None:
+        self._pending.clear()
+        pool, self._pool = self._pool, None
+        if pool:
+            pool.close()
 
 
 _streams: weakref.WeakSet[Stream[Any]] = weakref.WeakSet()

@@ -28,6 +28,7 @@ class Sample:
     listed: Where
     boxes: Array  # rows of x, y, w, h, class, difficult
     label: int = -1  # a classifier's
+    size: tuple[int, int] = (0, 0)  # the upright width and height, once they are known
 
 
 def _listed_pictures(path: str, findings: Findings) -> Iterator[tuple[str, Where]]:

@@ -20,7 +20,6 @@ from darkroast.data.dataset import Dataset
 from darkroast.data.shard import Shard
 from darkroast.engines import EngineOptions
 from darkroast.engines.choice import checked
-from darkroast.engines.cores import usable_cores
 from darkroast.engines.pytorch.devices import find_device
 from darkroast.errors import Error, warn
 from darkroast.graph.weights import Weights
@@ -204,9 +203,12 @@ def _darknet_job(
         )
     if not (solver or data_file or request.out):  # a loop of the caller's own leaves no files about
         settings = replace(settings, snapshot=0)
-    workers = min(max(usable_cores() // 2, 1), 8) if request.workers is None else request.workers
     return DarknetJob(
-        session, settings, dataset or data, workers=workers, mixed_precision=request.mixed_precision
+        session,
+        settings,
+        dataset or data,
+        workers=request.workers,
+        mixed_precision=request.mixed_precision,
     ), settings
 
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from darkroast.darknet.definition import INPUT, DarknetDefinition
-from darkroast.data.batches import GivenBatches, PictureBatches
+from darkroast.data.batches import GivenBatches
 from darkroast.data.dataset import Dataset
+from darkroast.data.loader import PictureLoader
 from darkroast.data.prefetch import Stream
 from darkroast.engines.pytorch.runner import to_tensor
 from darkroast.errors import Error
@@ -31,7 +32,7 @@ class DarknetJob(Job):
         settings: Settings,
         data: Dataset | Iterable[Any] | None,
         *,
-        workers: int,
+        workers: int | None,
         mixed_precision: bool,
     ) -> None:
         super().__init__(session, max_iter=settings.max_iter, mixed_precision=mixed_precision)
@@ -40,8 +41,16 @@ class DarknetJob(Job):
         self._dataset = data if isinstance(data, Dataset) else None
         self._stream: Stream[Any] | None = None
         if isinstance(data, Dataset):
-            self._stream = Stream(self._pictures, workers=workers)
-            self.pin_batches([self._stream])
+            self._stream = PictureLoader(
+                data,
+                self.definition.augmentation,
+                (self.definition.rows_per_pass, *self.definition.input_shapes[INPUT][1:]),
+                passes=settings.iter_size,
+                max_iter=settings.max_iter,
+                shard=lambda: session.shard,
+                device=self.device,
+                workers=workers,
+            )
             self.test_sessions = [session] if "valid" in data.splits else []
         elif data is not None:
             self._stream = Stream(GivenBatches(data), workers=0)
@@ -67,18 +76,6 @@ class DarknetJob(Job):
         session, path = self.session, f"{stem}.weights"
         self.definition.write_weights(path, session.graph, session.weights)
         return path
-
-    def _pictures(self, index: int) -> Any:
-        assert self._dataset
-        return PictureBatches(
-            self._dataset.splits["train"],
-            self.definition.augmentation,
-            (self.definition.rows_per_pass, *self.definition.input_shapes[INPUT][1:]),
-            None if self._dataset.is_detection else len(self._dataset.names),
-            self._passes,
-            self._max_iter,
-            self.session.shard,
-        )(index)
 
     def streams(self) -> list[Stream[Any]]:
         return [self._stream] if self._stream else []

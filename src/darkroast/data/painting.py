@@ -1,0 +1,95 @@
+"""Painting a planned batch with NumPy, tile by tile. `device_painting` is checked against this."""
+
+import numpy as np
+
+from darkroast.data.distortions import add_noise, gaussian_blur, shift_hsv
+from darkroast.data.tiles import EDGE, BatchPlan, Tile
+from darkroast.graph.core import Array
+
+
+def paint(plan: BatchPlan) -> Array:
+    batch = np.empty(plan.shape, np.float32)
+    for example, tiles in zip(batch, plan.examples):
+        for tile in tiles:
+            left, top, right, bottom = tile.region
+            target = example[:, top:bottom, left:right]
+            if target.size and tile.opacity == 1:
+                target[:] = _planes(tile)
+            elif target.size:
+                target += (_planes(tile) - target) * tile.opacity
+    return batch
+
+
+def _planes(tile: Tile) -> Array:
+    pixels, (hue, saturation, exposure) = tile.source.pixels, tile.colours
+    assert pixels is not None
+    planes = (_turned if tile.matrix[1] or tile.matrix[3] else _upright)(pixels, tile)
+    planes /= 255
+    if len(planes) == 3 and (hue, saturation) != (0, 1):
+        shift_hsv(planes, hue, saturation, exposure)
+    elif exposure != 1:
+        # The brightest channel stops at 1, and holds the others back, as in HSV.
+        brightest = planes.max(0) if len(planes) == 3 else planes
+        planes *= exposure / np.maximum(brightest * exposure, 1)
+    if tile.blur > 1:
+        planes, sharp = gaussian_blur(planes, tile.blur), planes
+        for region in tile.sharp:
+            left, top, right, bottom = np.subtract(region, tile.region[:2] * 2).clip(0)
+            planes[:, top:bottom, left:right] = sharp[:, top:bottom, left:right]
+    return add_noise(planes, tile.noise, tile.noise_seed) if tile.noise else planes
+
+
+def _centres(tile: Tile) -> tuple[Array, Array]:
+    left, top, right, bottom = tile.region
+    return np.arange(left, right) + 0.5, np.arange(top, bottom) + 0.5
+
+
+def _taps(centres: Array, side: int) -> tuple[Array, ...]:
+    """On one axis: each pixel's two sources, the second one's weight, and whether it is outside."""
+    position = np.minimum(np.maximum(centres - 0.5, 0), side - 1)
+    first = position.astype(np.intp)
+    weight = (position - first).astype(np.float32)
+    return (
+        first,
+        np.minimum(first + 1, side - 1),
+        weight,
+        (centres < -EDGE) | (centres > side + EDGE),
+    )
+
+
+def _upright(pixels: Array, tile: Tile) -> Array:
+    (a, _, c, _, e, f), (height, width, channels) = tile.matrix, pixels.shape
+    x, y = _centres(tile)
+    left, right, across, beside = _taps(a * x + c, width)
+    top, bottom, down, beyond = _taps(e * y + f, height)
+    flat, plane = pixels.reshape(height, -1), np.arange(channels)[:, None]
+    # Picking before converting keeps the arithmetic to the tile's size, not the picture's.
+    columns = np.concatenate([left * channels + plane, right * channels + plane]).ravel()
+    corners = flat[np.concatenate([top, bottom])].take(columns, axis=1).astype(np.float32)
+    upper, lower = corners.reshape(2, len(top), 2, channels, len(left))
+    lower -= upper
+    lower *= down[:, None, None, None]
+    upper += lower
+    planes = np.empty((channels, len(top), len(left)), np.float32)
+    by_row = planes.transpose(1, 0, 2)
+    np.subtract(upper[:, 1], upper[:, 0], out=by_row)
+    by_row *= across
+    by_row += upper[:, 0]
+    planes[:, beyond] = planes[:, :, beside] = np.array(tile.fill)[:, None, None]
+    return planes
+
+
+def _turned(pixels: Array, tile: Tile) -> Array:
+    (a, b, c, d, e, f), (height, width, channels) = tile.matrix, pixels.shape
+    x, y = _centres(tile)
+    left, right, across, beside = _taps(a * x + (b * y + c)[:, None], width)
+    top, bottom, down, beyond = _taps(d * x + (e * y + f)[:, None], height)
+    rows, flat = np.stack([top, bottom]) * width, pixels.reshape(-1, channels)
+    lines, ends = (
+        np.moveaxis(flat.take(rows + column, 0), 3, 1).astype(np.float32, order="C")
+        for column in (left, right)
+    )
+    lines += (ends - lines) * across
+    planes: Array = lines[0] + (lines[1] - lines[0]) * down
+    np.copyto(planes, np.array(tile.fill, np.float32)[:, None, None], where=beside | beyond)
+    return planes
