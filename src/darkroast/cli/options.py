@@ -62,6 +62,7 @@ class Loading:
     device: Annotated[str, Option(help="cpu, cuda, cuda:N, mps, tensorrt, coreml or directml.")] = (
         "cpu"
     )
+    precision: Annotated[str, Option(help="float32, tf32, float16 or bfloat16.")] = "float32"
     threads: ThreadsOption = None
     optimize: Annotated[
         str | None, _flag("speed, startup or none. The default suits the work.")
@@ -98,12 +99,14 @@ class Loading:
 
     def note_unused(self, reason: str, names: Collection[str] | None = None) -> None:
         """Warn of these flags, or of all, where they were given."""
-        given = {field.name: getattr(self, field.name) != field.default for field in fields(self)}
+        unused = [name for name in self._given() if names is None or name in names]
         if self.int8 and names is not None:  # its pictures are prepared too
-            names = set(names).difference(PREPARATION)
-        note_unused(
-            reason, **{name: given[name] for name in given if names is None or name in names}
-        )
+            unused = [name for name in unused if name not in PREPARATION]
+        note_unused(reason, **dict.fromkeys(unused, True))
+
+    def _given(self) -> dict[str, Any]:
+        values = asdict(self)
+        return {f.name: values[f.name] for f in fields(self) if values[f.name] != f.default}
 
     def load(self, definition: str, weights: str | None, *, optimize: str = "speed") -> "Network":
         from darkroast.network.loading import load
@@ -120,7 +123,7 @@ class Loading:
             "mean": mean,
             "scale": None if self.scale is None else numbers(self.scale, "--scale", count=1)[0],
         }
-        network = load(definition, weights, **(asdict(self) | parsed))
+        network = load(definition, weights, **(self._given() | parsed))
         if self.int8:
             from darkroast.network.int8 import describe_cost
             from darkroast.network.network import session_of

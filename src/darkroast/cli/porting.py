@@ -1,6 +1,6 @@
 """`dump`, `diff` and `convert`."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -8,10 +8,12 @@ from typer import Argument, Option
 
 from darkroast.cli import output
 from darkroast.cli.options import (
+    PREPARATION,
     DefinitionArgument,
     JsonFlag,
     Loading,
     WeightsArgument,
+    note_unused,
     split_commas,
 )
 from darkroast.errors import Error, one_of
@@ -19,6 +21,8 @@ from darkroast.errors import Error, one_of
 if TYPE_CHECKING:
     from darkroast.network.session import Session
     from darkroast.porting.diff import Row
+
+_DIGITS, _THRESHOLD, _NMS = 6, 0.25, 0.45
 
 
 def dump(
@@ -31,7 +35,7 @@ def dump(
     ],
     out: Annotated[str, Option(metavar="DIR", help="The folder to write.")],
     format: Annotated[str, Option(help="txt, npy or bin (raw float32).")] = "txt",
-    digits: Annotated[int, Option(help="After the point, in txt.", min=0, max=50)] = 6,
+    digits: Annotated[int, Option(help="After the point, in txt.", min=0, max=50)] = _DIGITS,
     nhwc: Annotated[bool, Option("--nhwc", help="Write maps with their channels last.")] = False,
     layers: Annotated[list[str] | None, Option(help="Only these, such as 0,4-9 or conv1.")] = None,
     params: Annotated[bool, Option(help="Write the weights and biases.")] = True,
@@ -50,16 +54,22 @@ def dump(
 
     Example: `darkroast dump yolov3-tiny.cfg yolov3-tiny.weights dog.jpg --out reference`
     """
+    from darkroast import files
     from darkroast.network.network import session_of
     from darkroast.porting import dump as dumping
-    from darkroast.porting.inputs import read_input
+    from darkroast.porting.inputs import holds_numbers, read_input
 
+    if holds_numbers(source):
+        loading.note_unused("on an input that is no picture", PREPARATION)
+    note_unused(f"on --format {format}", digits=digits != _DIGITS and format != "txt")
+    note_unused("with --no-params", batch_norm=batch_norm != "raw" and not params)
     session = session_of(loading.load(definition, weights))
     fold = one_of("--batch-norm", batch_norm, ("raw", "folded")) == "folded"
     options = dumping.DumpOptions(
         format, digits, nhwc, split_commas(layers), params, fold, taps, gradients
     )
-    manifest = dumping.dump(session, read_input(session, source), out, options)
+    sources = files.Inputs([definition, weights, source, *loading.files])
+    manifest = dumping.dump(session, read_input(session, source), out, options, sources)
     if json:
         output.print_json(manifest)
     else:
@@ -91,16 +101,28 @@ def diff(
     Example: `darkroast diff reference port --model net.cfg --weights net.weights --html
     report.html`
     """
-    from darkroast import files
+    from darkroast import files, zoo
     from darkroast.network.network import session_of
     from darkroast.porting.diff import compare
     from darkroast.porting.dump_folders import DumpFolder
     from darkroast.porting.report import render, status
 
-    if bool(model) != bool(weights):
+    if bool(model) != bool(weights) and not zoo.is_name(model):
         raise Error("--model and --weights go together", hint="give both, or neither")
+    if model and loading.int8:
+        raise Error(
+            "--int8 quantises a whole net, but diff runs each layer alone",
+            hint="compare with the folder that dump --int8 writes",
+        )
+    if not model:
+        loading.note_unused("without --model")
+    sides = DumpFolder(a, nhwc=nhwc), DumpFolder(b, nhwc=nhwc)
+    note_unused("when both sides have a manifest", nhwc=nhwc and all(side.slots for side in sides))
+    if html:
+        read = [path for side in sides for path in side.paths()]
+        files.Inputs([model, weights, *read]).protect(html)
     network = session_of(loading.load(model, weights)) if model else None
-    comparison = compare(DumpFolder(a, nhwc=nhwc), DumpFolder(b, nhwc=nhwc), network, tolerance)
+    comparison = compare(*sides, network, tolerance)
     if html:
         files.write_text(html, render(comparison, f"{a} against {b}"))
     if json:
@@ -168,10 +190,10 @@ def convert(
         ),
     ] = True,
     fp16: Annotated[bool, Option("--fp16", help="ONNX: half precision.")] = False,
-    threshold: Annotated[float, Option(help="For --heads nms.", min=0, max=1)] = 0.25,
-    nms: Annotated[float, Option(help="For --heads nms.", min=0, max=1)] = 0.45,
+    threshold: Annotated[float, Option(help="For --heads nms.", min=0, max=1)] = _THRESHOLD,
+    nms: Annotated[float, Option(help="For --heads nms.", min=0, max=1)] = _NMS,
     fold: Annotated[
-        bool, Option("--fold", help="Caffe: fold batch norm and scale into the convolutions.")
+        bool, Option("--fold", help="Fold batch norm and scale into the convolutions.")
     ] = False,
     json: JsonFlag = False,
 ) -> None:
@@ -192,14 +214,24 @@ def convert(
             where=out,
             hint="those are the formats that darkroast converts to",
         )
+    if loading.precision not in ("float32", "float16"):
+        raise Error(
+            f"a converted model cannot have --precision {loading.precision}",
+            hint="choose float32 or float16",
+        )
+    fp16, loading = fp16 or loading.precision == "float16", replace(loading, precision="float32")
+    if heads != "nms":
+        note_unused("without --heads nms", threshold=threshold != _THRESHOLD, nms=nms != _NMS)
+    if suffix == ".prototxt":
+        loading.note_unused("on a prototxt, which has no metadata", ("names", *PREPARATION))
     if suffix == ".prototxt" and (fp16 or heads != "raw" or loading.int8):
-        raise Error("--fp16, --int8 and --heads are for ONNX", where=out)
+        raise Error("--fp16, --precision, --int8 and --heads are for ONNX", where=out)
     written = [out] if suffix == ".onnx" else [out, str(Path(out).with_suffix(".caffemodel"))]
-    files.Inputs([definition, weights]).protect(*written)
+    files.Inputs([definition, weights, *loading.files]).protect(*written)
     session = session_of(loading.load(definition, weights))
     try:
         details = (
-            _to_onnx(session, out, ExportOptions(heads, dynamic, fp16, threshold, nms))
+            _to_onnx(session, out, ExportOptions(heads, dynamic, fp16, threshold, nms, fold))
             if suffix == ".onnx"
             else _to_caffe(session, out, fold)
         )
@@ -211,7 +243,9 @@ def convert(
     else:
         output.result(f"wrote {' and '.join(written)}")
         output.result(
-            f"largest error {details.pop('max_error'):.2e}, as |result - source| / (1 + |source|)"
+            f"largest error {details.pop('max_error'):.2e}"
+            + " on the calibration pictures" * bool(loading.int8)
+            + ", as |result - source| / (1 + |source|)"
         )
         for key, items in details.items():
             output.result(f"{key.replace('_', ' ')}: {', '.join(items) or 'none'}")

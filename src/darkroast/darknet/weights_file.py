@@ -2,8 +2,9 @@
 
 import os
 import struct
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from darkroast.graph.heads import RegionHead, YoloHead
 from darkroast.graph.weights import Weights
 
 _VERSION = struct.Struct("<3i")
+_NARROW, _WIDE = 16, 20  # bytes in a header
 _DENSE_LAYERS = ("connected", "rnn", "gru", "lstm")
 
 
@@ -86,20 +88,33 @@ def read_weights(
     trained for other classes; with `allow_extra` it may go on past the last layer.
     """
     header, size = read_header(path, pjreddie)
-    start = header.size(pjreddie)
     entries = [(layer, key) for layer, key in stored_arrays(graph) if key not in skipped]
     lengths = {key: graph.params[key].size for _, key in entries}
-    needed = start + 4 * sum(lengths.values())
+    offsets = dict(
+        zip((layer.name for layer, _ in entries), accumulate(4 * n for n in lengths.values()))
+    )
+    total = 4 * sum(lengths.values())
+
+    def is_explained(length: int) -> bool:
+        known = (total, stored_bytes(graph), *offsets.values())
+        return length in known or bool(_other_class_count(graph, length - total))
+
+    header, start = _mend_header(path, header, pjreddie, lambda start: is_explained(size - start))
+    needed = start + total
     if size != needed and not (size > needed and skipped and size == start + stored_bytes(graph)):
-        ends = dict(
-            zip((layer.name for layer, _ in entries), start + 4 * np.cumsum([*lengths.values()]))
-        )
+        ends = {name: start + offset for name, offset in offsets.items()}
         ends_between_layers = size in ends.values()
         other = None if ends_between_layers else _other_class_count(graph, size - needed)
         if allow_fresh and other:
             lengths.update(other[1])
         elif not (allow_fresh and ends_between_layers) and not (allow_extra and size > needed):
             raise _misfit(path, graph, size, needed, ends, other and other[0])
+        elif size % 4:
+            warn(
+                f"has {size} bytes, which is no whole number of values",
+                where=path,
+                hint="a transfer in text mode spoils weights; copy it again",
+            )
     with files.reading(path) as file:
         file.seek(start)
         values = np.fromfile(file, "<f4", min(sum(lengths.values()), (size - start) // 4))
@@ -112,6 +127,34 @@ def read_weights(
             is_transposed = _is_transposed(header, graph, layer, key)
             arrays[key] = flat.reshape(param.shape[::-1]).T if is_transposed else flat
     return header, arrays
+
+
+def _mend_header(
+    path: files.PathLike, header: Header, pjreddie: bool, fits: Callable[[int], bool]
+) -> tuple[Header, int]:
+    """The header and its length. Some forks and converters write `seen` in the width that belongs
+    to another version, which would shift every weight by one.
+    """
+    declared = header.size(pjreddie)
+    if fits(declared):
+        return header, declared
+    with files.reading(path) as file:
+        low, high, following = struct.unpack("<3I", file.read(24).ljust(24, b"\0")[12:])
+    # The upper half of a count is small, and the bits of a weight are not, unless it is 0.
+    is_count = high < 2**16
+    if declared == _WIDE and not is_count:
+        start, seen = _NARROW, low
+    elif declared == _NARROW and is_count and (fits(_WIDE) or following):
+        start, seen = _WIDE, low + (high << 32)
+    else:
+        return header, declared
+    warn(
+        f"its header has version {'.'.join(map(str, header.version))}, yet its count of pictures "
+        f"seen takes {start - _VERSION.size} bytes, and was read so",
+        where=path,
+        hint="Darknet would misread it; save it again to mend the header",
+    )
+    return Header(header.version, seen), start
 
 
 def _check_values(values: Array, role: str, layer: Layer, path: files.PathLike) -> None:

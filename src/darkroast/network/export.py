@@ -1,8 +1,10 @@
 """A network as an ONNX file, verified against the source before it is written."""
 
 import json
+import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,17 +17,20 @@ from darkroast.engines.quantising import quantise
 from darkroast.errors import Error, Notice, one_of, warn
 from darkroast.graph import emit
 from darkroast.graph.builder import Builder
-from darkroast.graph.core import TORCH_ONLY, Array, Graph
+from darkroast.graph.core import TORCH_ONLY, Graph
 from darkroast.graph.dims import FixedSizeError, Shape, open_axis
 from darkroast.graph.serialise import to_half_precision, to_onnx, validate
 from darkroast.network.pictures import box_heads
 from darkroast.network.session import Session, Shapes
-from darkroast.network.verification import TOLERANCE, MismatchError, largest_error, sample_inputs
-from darkroast.passes.pipelines import frozen
-from darkroast.passes.structure import (
-    distinct_outputs,
-    prune,
+from darkroast.network.verification import (
+    TOLERANCE,
+    MismatchError,
+    largest_error,
+    reference_of,
+    sample_inputs,
 )
+from darkroast.passes.pipelines import frozen
+from darkroast.passes.structure import distinct_outputs, prune
 
 HEADS = ("raw", "logits", "decoded", "nms")
 METADATA_VERSION = 1
@@ -41,6 +46,7 @@ class ExportOptions:
     fp16: bool = False
     threshold: float = 0.25
     nms: float = 0.45
+    fold: bool = False
 
 
 @dataclass(frozen=True)
@@ -81,6 +87,8 @@ def _check(session: Session, options: ExportOptions) -> None:
             f"has no Darknet detection head to export as {options.heads}",
             where=session.definition.path,
         )
+    if options.fp16 and session.options.calibration:
+        raise Error("fp16 and int8 were both asked for", hint="choose one")
     if special := next((node for node in graph.all_nodes() if node.op in TORCH_ONLY), None):
         raise Error(
             f"{graph.describe(special)} cannot be expressed in ONNX",
@@ -139,37 +147,28 @@ def _attempt(
             open_axis(name, a, n, _LABELS[a]) if a in axes else n for a, n in enumerate(shape)
         )
     graph = _with_outputs(session, session.definition.build(shapes), list(sizes[0]), options)
-    proto = _serialised(session, graph)
+    proto = _serialised(session, graph, fold=options.fold)
     error = _verify(session, proto, options, sizes, TOLERANCE)
-    if options.fp16:
-        proto = to_half_precision(proto, _in_full_precision(graph))
+    if options.fp16 or session.options.calibration:
+        proto = _narrowed(session, graph, options)
         # Rounding may change which boxes survive, so the verification is of what NMS is given.
-        stable = _serialised(session, _before_selection(graph))
-        error = _verify(
-            session,
-            to_half_precision(stable, _in_full_precision(graph)),
-            options,
-            sizes,
-            _HALF_TOLERANCE,
-            stable=True,
-        )
-    if calibration := session.options.calibration:
-        proto = _in_8_bits(session, graph, options, calibration)
+        part = _before_selection(graph)
+        stable = proto if part.outputs == graph.outputs else _narrowed(session, part, options)
+        # What quantising costs is measured, not bounded.
+        bounds = (sizes, _HALF_TOLERANCE) if options.fp16 else (sizes[:1], math.inf)
+        error = _verify(session, stable, options, *bounds, narrowed=True)
     validate(proto)
     for key, value in _metadata(session, options).items():
         proto.metadata_props.add(key=key, value=json.dumps(value))
     return proto, Exported(error, tuple(_LABELS[axis] for axis in axes), sizes)
 
 
-def _in_8_bits(
-    session: Session,
-    graph: Graph,
-    options: ExportOptions,
-    calibration: Callable[[Graph], Iterable[Mapping[str, Array]]],
-) -> Any:
-    """The verification is of the float model. What quantising costs is measured, not bounded."""
-    if options.fp16:
-        raise Error("fp16 and int8 were both asked for", hint="choose one")
+def _narrowed(session: Session, graph: Graph, options: ExportOptions) -> Any:
+    """The model in 16 bits, or in 8."""
+    if not (calibration := session.options.calibration):
+        return to_half_precision(
+            _serialised(session, graph, fold=options.fold), _in_full_precision(graph)
+        )
     names = {value: name for name, value in graph.inputs.items()}
     samples = ({names[value]: x for value, x in sample.items()} for sample in calibration(graph))
     return quantise(_serialised(session, graph, fold=True), samples)
@@ -270,26 +269,34 @@ def _verify(
     sizes: list[Shapes],
     tolerance: float,
     *,
-    stable: bool = False,
+    narrowed: bool = False,
 ) -> float:
-    source, errors = Session(session.definition, session.weights, session.options), []
+    source, errors = reference_of(session), []
+    calibration = session.options.calibration if narrowed else None
+    with _on_the_runtime():
+        runtime = open_session(proto.SerializeToString(), session_options(source.options))
     for shapes in sizes:
-        graph = _with_outputs(source, source.graph_for(shapes), list(shapes), options)
-        graph = _before_selection(graph) if stable else graph
-        feeds = sample_inputs(graph, [name for name in shapes if name in graph.inputs])
-        inputs = {**source.states_for(graph), **feeds}
-        values = source.run(graph, graph.outputs.values(), inputs, plain=True)
-        try:
-            runtime = open_session(proto.SerializeToString(), session_options(session.options))
-            results = runtime.run(
-                None,
-                {entry.name: inputs[graph.inputs[entry.name]] for entry in runtime.get_inputs()},
-            )
-        except Exception as error:
-            raise MismatchError(f"ONNX Runtime cannot run the converted model: {error}") from error
-        expected = {name: values[value] for name, value in graph.outputs.items()}
-        errors.append(largest_error(expected, dict(zip(expected, results)), tolerance))
+        whole = source.graph_for(shapes)
+        graph = _with_outputs(source, whole, list(shapes), options)
+        graph = _before_selection(graph) if narrowed else graph
+        noise = sample_inputs(graph, [name for name in shapes if name in graph.inputs])
+        for sample in calibration(whole) if calibration else [{}]:
+            inputs = {**source.states_for(graph), **noise, **sample}
+            values = source.run(graph, graph.outputs.values(), inputs, plain=True)
+            feeds = {port.name: inputs[graph.inputs[port.name]] for port in runtime.get_inputs()}
+            with _on_the_runtime():
+                results = runtime.run(None, feeds)
+            expected = {name: values[value] for name, value in graph.outputs.items()}
+            errors.append(largest_error(expected, dict(zip(expected, results)), tolerance))
     return max(errors)
+
+
+@contextmanager
+def _on_the_runtime() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise MismatchError(f"ONNX Runtime cannot run the converted model: {error}") from error
 
 
 def _metadata(session: Session, options: ExportOptions) -> Mapping[str, Any]:

@@ -7,16 +7,16 @@ from functools import partial
 
 import numpy as np
 
-from darkroast.darknet.definition import DarknetDefinition
 from darkroast.errors import Error, some
 from darkroast.graph.core import Array, Graph
-from darkroast.network.loading import read_definition
+from darkroast.network.loading import open_definition, read_definition
 from darkroast.network.session import Session
 from darkroast.network.stepping import run_layer, step_through
 from darkroast.porting.causes import SWAPPED_COLOURS, as_nchw, find_cause
 from darkroast.porting.dump_folders import DumpFolder, Key, Slot, TensorFile, with_shape
 
 TOLERANCE = 1e-4
+_OTHER_FORK = {"alexeyab": "pjreddie", "pjreddie": "alexeyab"}
 _INHERITED_ROUNDING = 16  # a layer may magnify the rounding in the files that feed it
 
 
@@ -34,6 +34,7 @@ class Row:
     gap: Gap
     cause: str | None = None
     own: Gap | None = None  # the layer's error when it is fed B's inputs
+    inherits: bool = False  # it differs only because its input does
 
 
 @dataclass(frozen=True)
@@ -139,7 +140,7 @@ class _Pairs:
 def compare(
     a: DumpFolder, b: DumpFolder, session: Session | None = None, tolerance: float = TOLERANCE
 ) -> Comparison:
-    slots = a.slots or b.slots
+    slots, names = (a.slots, a.layer_names) if a.slots else (b.slots, b.layer_names)
     if session:
         shapes = {
             name: s.shape
@@ -147,9 +148,9 @@ def compare(
             if s.key[0] < 0 and s.shape
         }
         graph = session.graph_for(shapes)
-        slots = list(_slots_of(graph))
+        slots, names = list(_slots_of(graph)), {layer.name for layer in graph.layers}
     slots = slots or list(a.guessed_slots())
-    pairs = _Pairs(a.files_for(slots), b.files_for(slots), tolerance)
+    pairs = _Pairs(a.files_for(slots, names), b.files_for(slots, names), tolerance)
     shared = [
         with_shape(s, pairs.a[s.key], pairs.b[s.key])
         for s in slots
@@ -171,10 +172,24 @@ def compare(
         [row for key, row in rows.items() if (key[0] < 0) == wanted] for wanted in (True, False)
     )
     first = next((row for row in layers if not row.gap.ok), None)
-    if first and not first.cause:
-        first.cause = next((f"its input differs; {row.cause}" for row in inputs if row.cause), None)
+    if first and (first.inherits or not first.cause):
+        first.cause = _earlier_cause(first, inputs, layers)
     unmatched = sum(key[0] >= 0 for key in pairs.a.keys() ^ pairs.b.keys())
     return Comparison(inputs, layers, tolerance, unmatched, pairs.both)
+
+
+def _earlier_cause(first: Row, inputs: Sequence[Row], layers: Sequence[Row]) -> str | None:
+    if differing := next((row for row in inputs if row.cause), None):
+        return f"its input differs; {differing.cause}"
+    earlier = [*inputs, *layers[: layers.index(first)]]
+    worst = max(earlier, key=lambda row: (row.own or row.gap).relative, default=None)
+    if not (first.inherits and worst and all(row.gap.ok for row in inputs)):
+        return None
+    return (
+        "it has no error of its own, but magnifies an earlier one: "
+        f"{'the input' if worst in inputs else 'layer'} {worst.slot.name} is off by "
+        f"{(worst.own or worst.gap).relative:.1e}, which the tolerance lets through"
+    )
 
 
 def _slots_of(graph: Graph) -> Iterator[Slot]:
@@ -214,7 +229,7 @@ def _add_own_errors(
             "neither side has an input of the network's shape",
             hint="add input_data, or pass --input-shape",
         )
-    other_fork, is_first = _other_fork(session), True
+    other_fork = _other_fork(session)
     for index, values in step_through(session, graph, feeds):
         layer = graph.layers[index]
         for position, port in enumerate(layer.outputs):
@@ -226,31 +241,24 @@ def _add_own_errors(
                     _agree, allowed := pairs.allowed(ours, rounding * _INHERITED_ROUNDING)
                 )
                 row.own = measure(ours, b, allowed)
-                if (
-                    row.own.ok
-                    and not row.gap.ok
-                    and not is_first
-                    and "NHWC" not in (row.cause or "")
-                ):
-                    row.cause = None  # it only passes on what it was given
+                row.inherits = row.own.ok and not row.gap.ok and "NHWC" not in (row.cause or "")
+                if row.inherits:
+                    row.cause = None
                 elif not row.own.ok:
                     row.cause = (
                         _cause_in_layer(session, other_fork, graph, index, values, b, agree)
                         or find_cause(ours, b, agree)
                         or row.cause
                     )
-                is_first &= row.gap.ok
             values[port.value] = b
 
 
 def _other_fork(session: Session) -> Session | None:
     own = session.definition
-    if not isinstance(own, DarknetDefinition):
+    if (dialect := _OTHER_FORK.get(own.dialect or "")) is None:
         return None
     try:
-        other = DarknetDefinition(
-            read_definition(own.path), own.path, "alexeyab" if own.pjreddie else "pjreddie"
-        )
+        other = open_definition(read_definition(own.path), own.path, dialect=dialect)
         return Session(other, session.weights, session.options)
     except Error:
         return None

@@ -1,7 +1,7 @@
 """Writing a network's input, outputs and weights to a folder, one layer at a time."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,9 @@ from darkroast.errors import Error, one_of, require_torch, suggest
 from darkroast.graph.core import Array, Graph, Layer
 from darkroast.network.session import Session
 from darkroast.network.stepping import step_through
-from darkroast.porting.folding import folded_layers
+from darkroast.porting.folding import folded_layers, fused_values
+from darkroast.porting.manifest import MANIFEST, MANIFEST_VERSION, files_of, read_manifest
 
-MANIFEST, MANIFEST_VERSION = "manifest.json", 1
 FORMATS = ("txt", "npy", "bin")
 _VALUES_AT_ONCE = 2**16
 
@@ -32,11 +32,15 @@ class DumpOptions:
     gradients: bool = False
 
 
-def dump(session: Session, x: Any, folder: files.PathLike, options: DumpOptions) -> dict[str, Any]:
+def dump(
+    session: Session, x: Any, folder: files.PathLike, options: DumpOptions, sources: files.Inputs
+) -> dict[str, Any]:
     """Write the files, then their manifest, and return it."""
     one_of("format", options.format, FORMATS)
     graph, feeds = session.setting(x)
-    chosen, writer = _chosen(graph, options.layers), _Writer(files.make_folder(folder), options)
+    chosen = _chosen(graph, options.layers)
+    steps = _steps(session, graph, feeds, options)
+    writer = _Writer(files.make_folder(folder), options, sources)
     gradients = _gradients(session, graph, feeds) if options.gradients else {}
     folded = folded_layers(graph, session.weights) if options.fold else {}
     absorbed = {layer.name for entry in folded.values() for layer in entry.absorbed}
@@ -47,14 +51,16 @@ def dump(session: Session, x: Any, folder: files.PathLike, options: DumpOptions)
         for i, (name, v) in enumerate(given)
     ]
     entries = []
-    for index, values in step_through(session, graph, feeds, taps=options.taps):
+    for index, values in steps:
         layer = graph.layers[index]
         if index not in chosen or any(
             port.value in graph.inputs.values() for port in layer.outputs
         ):
             continue
         outputs = {
-            f"output_{index}{f'_{i}' * bool(i)}": port for i, port in enumerate(layer.outputs)
+            f"output_{index}{f'_{i}' * bool(i)}": port
+            for i, port in enumerate(layer.outputs)
+            if port.value in values
         }
         params = (
             {}
@@ -97,11 +103,32 @@ def dump(session: Session, x: Any, folder: files.PathLike, options: DumpOptions)
         "digits": options.digits,
         "layout": "nhwc" if options.nhwc else "nchw",
         "batch_norm": "folded" if options.fold else "raw",
+        "precision": "int8" if session.options.calibration else session.options.precision,
+        "complete": len(chosen) == len(graph.layers),
         "inputs": inputs,
         "layers": entries,
     }
     files.write_text(Path(folder, MANIFEST), json.dumps(manifest, indent=1))
     return manifest
+
+
+def _steps(
+    session: Session, graph: Graph, feeds: Mapping[str, Array], options: DumpOptions
+) -> Iterable[tuple[int, Mapping[str, Array]]]:
+    """Each layer's index, with values that include its outputs."""
+    if not session.options.calibration:
+        return step_through(session, graph, feeds, taps=options.taps)
+    if options.taps or options.gradients:
+        raise Error(
+            "an INT8 run has no gradients, and no values before batch norm",
+            hint="leave out --int8, or --taps and --gradients",
+        )
+    # The net is quantised as a whole. Asking for a value that it fuses away would change it.
+    order, fused = session.reachable(graph, feeds), fused_values(graph, session.weights)
+    ports = (port for index in order for port in graph.layers[index].outputs)
+    wanted = [p.value for p in ports if p.value not in fused and p.value not in feeds]
+    values = session.run(graph, wanted, feeds)
+    return ((index, values) for index in order)
 
 
 def _chosen(graph: Graph, wanted: Collection[str]) -> set[int]:
@@ -115,7 +142,8 @@ def _chosen(graph: Graph, wanted: Collection[str]) -> set[int]:
         if item in by_name:
             chosen.add(by_name[item])
         elif (
-            first.isdecimal()
+            len(item) < 20
+            and first.isdecimal()
             and (last or first).isdecimal()
             and int(first) <= int(last or first) < len(everything)
         ):
@@ -145,21 +173,17 @@ def _gradients(session: Session, graph: Graph, feeds: Mapping[str, Array]) -> di
 
 
 class _Writer:
-    def __init__(self, folder: Path, options: DumpOptions) -> None:
-        self._folder, self._options = folder, options
+    def __init__(self, folder: Path, options: DumpOptions, sources: files.Inputs) -> None:
+        self._folder, self._options, self._sources = folder, options, sources
 
     def clear_previous(self) -> None:
         """Remove an earlier dump of ours, whose files would pass for this one's."""
         if not (path := self._folder / MANIFEST).exists():
             return
-        manifest = read_manifest(path)
-        kinds = ("outputs", "params", "taps", "gradients")
-        for entry in (
-            *manifest["inputs"],
-            *(e for layer in manifest["layers"] for kind in kinds for e in layer[kind]),
-        ):
-            (self._folder / files.safe_name(entry["file"])).unlink(missing_ok=True)
-        path.unlink()
+        old = [*(self._folder / name for name in files_of(read_manifest(path))), path]
+        self._sources.protect(*old)
+        for file in old:
+            file.unlink(missing_ok=True)
 
     def write(self, stem: str, array: Array, *, is_map: bool = False) -> dict[str, Any]:
         """The manifest's entry has the NCHW shape, whatever the layout of the file."""
@@ -169,6 +193,7 @@ class _Writer:
             "<f4",
             order="C",
         )
+        self._sources.protect(self._folder / name)
         with files.writing(self._folder / name, durable=False) as file:
             if options.format == "npy":
                 np.save(file, stored)
@@ -181,21 +206,3 @@ class _Writer:
         finite = array[np.isfinite(array)]
         extremes = {"min": float(finite.min()), "max": float(finite.max())} if finite.size else {}
         return {"file": name, "shape": array.shape, **extremes}
-
-
-def read_manifest(path: Path) -> dict[str, Any]:
-    try:
-        manifest: dict[str, Any] = json.loads(files.read_text(path))
-        is_newer = manifest["version"] > MANIFEST_VERSION
-        manifest["inputs"], manifest["layers"] = list(manifest["inputs"]), list(manifest["layers"])
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise Error(
-            f"is not a dump's manifest: {error}", where=path, hint="move it out of the folder"
-        ) from None
-    if is_newer:
-        raise Error(
-            f"has format version {manifest['version']}, but {MANIFEST_VERSION} is the newest known",
-            where=path,
-            hint="upgrade darkroast",
-        )
-    return manifest

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeAlias
@@ -13,7 +13,8 @@ import numpy as np
 from darkroast import files, limits
 from darkroast.errors import Error, Place
 from darkroast.graph.core import Array
-from darkroast.porting.dump import MANIFEST, read_manifest
+from darkroast.porting.folding import AFFINE
+from darkroast.porting.manifest import MANIFEST, read_manifest
 
 Key: TypeAlias = tuple[int, int]  # a layer's index, and which of its outputs; inputs are layer -1
 
@@ -125,6 +126,8 @@ class DumpFolder:
     def __init__(self, folder: files.PathLike, *, nhwc: bool = False) -> None:
         """`nhwc` is the layout of a folder that has no manifest to say so."""
         self.path = Path(folder)
+        if not os.path.exists(folder):
+            raise files.missing(folder)
         if not self.path.is_dir():
             raise Error(
                 "is not a folder",
@@ -132,6 +135,7 @@ class DumpFolder:
                 hint="give a folder that holds one file for each layer",
             )
         self.slots: list[Slot] = []
+        self.layer_names: set[str] | None = None  # known only if every layer was dumped
         self._files: dict[Key, TensorFile] = {}
         self._named: dict[tuple[str, int], TensorFile] = {}
         if (self.path / MANIFEST).exists():
@@ -142,23 +146,18 @@ class DumpFolder:
 
     def _read_manifest(self) -> None:
         manifest = read_manifest(self.path / MANIFEST)
-        try:
-            entries = [
-                ((-1, i), entry["name"], "input", entry)
-                for i, entry in enumerate(manifest["inputs"])
-            ]
-            entries += [
-                ((int(layer["index"]), i), layer["name"], layer["type"], entry)
-                for layer in manifest["layers"]
-                for i, entry in enumerate(layer["outputs"])
-            ]
-            for key, name, kind, entry in entries:
-                shape = tuple(map(int, entry["shape"]))
-                self.slots.append(Slot(key, str(name), str(entry["name"]), str(kind), shape))
-                if (path := self.path / files.safe_name(entry["file"])).exists():
-                    self._files[key] = TensorFile(path, shape, manifest["layout"] == "nhwc")
-        except (KeyError, TypeError, ValueError, OverflowError) as error:
-            raise Error(f"is not a dump's manifest: {error}", where=self.path / MANIFEST) from None
+        entries = [((-1, i), e["name"], "input", e) for i, e in enumerate(manifest["inputs"])]
+        entries += [
+            ((layer["index"], i), layer["name"], layer["type"], entry)
+            for layer in manifest["layers"]
+            for i, entry in enumerate(layer["outputs"])
+        ]
+        for key, name, kind, entry in entries:
+            self.slots.append(Slot(key, name, entry["name"], kind, shape := tuple(entry["shape"])))
+            if os.path.isfile(path := self.path / files.safe_name(entry["file"])):
+                self._files[key] = TensorFile(path, shape, manifest["layout"] == "nhwc")
+        if manifest.get("complete"):
+            self.layer_names = {layer["name"] for layer in manifest["layers"]}
 
     def _add_foreign(self, path: Path, nhwc: bool) -> None:
         if match := _NNIE.fullmatch(path.name):
@@ -177,6 +176,10 @@ class DumpFolder:
         elif not re.fullmatch(r"(conv|bias|scale|mean|variance)_\d+\.txt", path.name):
             self._named[path.stem, 0] = TensorFile(path, nhwc=nhwc)
 
+    def paths(self) -> list[Path]:
+        tensors = (*self._files.values(), *self._named.values())
+        return [self.path / MANIFEST, *(file.path for file in tensors)]
+
     def guessed_slots(self) -> Iterator[Slot]:
         """What the names of the files alone say of the network."""
         for key in sorted(self._files):
@@ -184,14 +187,17 @@ class DumpFolder:
         for index, (name, position) in enumerate(self._named, 2**30):
             yield Slot((index, position), name, name)
 
-    def files_for(self, slots: Sequence[Slot]) -> dict[Key, TensorFile]:
+    def files_for(
+        self, slots: Sequence[Slot], layer_names: Collection[str] | None
+    ) -> dict[Key, TensorFile]:
+        """This side's file for each of a network's slots. `layer_names` are all of its layers."""
         if self.slots:  # by name, so that a net with a layer more or less still lines up
-            own = {
-                (s.layer if s.key[0] >= 0 else "", s.key[1]): self._files.get(s.key)
-                for s in self.slots
+            own = _by_meaning(self.slots, slots, layer_names)
+            return {
+                slot.key: self._files[own[meaning].key]
+                for meaning, slot in _by_meaning(slots, self.slots, self.layer_names).items()
+                if meaning in own and own[meaning].key in self._files
             }
-            pairs = ((s.key, own.get((s.layer if s.key[0] >= 0 else "", s.key[1]))) for s in slots)
-            return {key: file for key, file in pairs if file} or self._files
         named = {(_plain(name), position): file for (name, position), file in self._named.items()}
         found, last_writer = {}, {slot.blob: slot for slot in slots}
         for slot in slots:
@@ -205,6 +211,28 @@ class DumpFolder:
             if (file := named.get((_plain(blob), 0))) and file not in found.values():
                 found.setdefault(slot.key, file)
         return found | self._files
+
+
+def _by_meaning(
+    slots: Sequence[Slot], others: Sequence[Slot], other_layers: Collection[str] | None
+) -> dict[tuple[str, int], Slot]:
+    """Each slot under the name that it has on the other side, which may be a conversion."""
+    others_are_numbered = all(slot.layer.isdecimal() for slot in others if slot.key[0] >= 0)
+    found, name = {}, ""
+    for slot in slots:
+        if slot.key[0] < 0:
+            name = ""
+        elif others_are_numbered and (converted := re.fullmatch(r"layer(\d+)", slot.blob)):
+            name = converted[1]  # the blob that `convert` gives a Darknet layer's output
+        elif others_are_numbered or not name or not _is_folded(slot, other_layers):
+            name = slot.layer
+        found[name, slot.key[1]] = slot
+    return found
+
+
+def _is_folded(slot: Slot, other_layers: Collection[str] | None) -> bool:
+    """Whether the other side has this layer's output in the layer before it."""
+    return slot.type in AFFINE and other_layers is not None and slot.layer not in other_layers
 
 
 def _plain(name: str) -> str:

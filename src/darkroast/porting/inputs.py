@@ -12,6 +12,10 @@ from darkroast.network.session import Session
 from darkroast.porting.dump_folders import TensorFile
 
 
+def holds_numbers(path: str) -> bool:
+    return Path(path).suffix.lower() in (".npy", ".npz", ".txt", ".bin", ".raw")
+
+
 def read_input(session: Session, path: str) -> Array | dict[str, Array]:
     suffix, declared = (
         Path(path).suffix.lower(),
@@ -19,12 +23,12 @@ def read_input(session: Session, path: str) -> Array | dict[str, Array]:
     )
     if suffix == ".npz":
         return files.read_npz(path)
-    if suffix not in (".npy", ".txt", ".bin", ".raw"):
+    if not holds_numbers(path):
         return prepare_picture(session, path).planes[None]
     values = TensorFile(Path(path)).read(math.prod(declared)).values
     if suffix == ".npy" and values.ndim > 1:
         return values[None] if values.ndim == len(declared) - 1 else values
-    if not values.size or values.size % math.prod(declared[1:]):
+    if not declared or not values.size or values.size % math.prod(declared[1:]):
         raise Error(
             f"has {values.size} values, but the network takes {describe(declared)}",
             where=path,

@@ -23,12 +23,12 @@ def status(row: Row) -> str:
     """A layer that differs only because its input does `inherits`."""
     if row.own and not row.own.ok:
         return "differs"
-    return "ok" if row.gap.ok else "inherits" if row.own and not row.cause else "differs"
+    return "ok" if row.gap.ok else "inherits" if row.inherits else "differs"
 
 
 def render(comparison: Comparison, title: str) -> str:
     rows = [*comparison.inputs, *comparison.layers]
-    return Template(Path(__file__).with_name("report.html").read_text()).substitute(
+    return Template(Path(__file__).with_name("report.html").read_text("utf-8")).substitute(
         title=escape(title),
         verdict="\n".join(
             f"<p>{escape(line[0].upper() + line[1:])}</p>" for line in comparison.verdict()
