@@ -223,16 +223,9 @@ class CaffeDefinition:
     ) -> dict[str, Array]:
         names = [layer.name for layer in self.layers]
         arrays, unused = weights_file.read_weights(path, graph, names, skip_misfits=allow_extra)
-        lacking = (
-            [
-                layer
-                for layer in graph.layers
-                if not {*arrays, *self._preset}.issuperset(layer.params)
-            ]
-            if not allow_fresh
-            else []
-        )
-        if lacking:
+        known = {*arrays, *self._preset}
+        lacking = [layer for layer in graph.layers if not known.issuperset(layer.params)]
+        if lacking and not allow_fresh:
             raise weights_file.unmatched(path, lacking, unused)
         return arrays
 

@@ -16,7 +16,7 @@ from darkroast.graph.core import Array, Graph, Layer
 from darkroast.graph.dims import describe
 from darkroast.graph.weights import Weights
 
-Stored: TypeAlias = list[tuple[str, dict[int, Array]]]  # layer names, with blobs by position
+StoredLayers: TypeAlias = list[tuple[str, dict[int, Array]]]  # layer names, with blobs by position
 
 
 def is_hdf5(path: files.PathLike) -> bool:
@@ -56,7 +56,7 @@ def read_dataset(dataset: Any, where: files.PathLike) -> Array:
     return np.asarray(dataset[()], np.float32)
 
 
-def _read_stored(path: files.PathLike) -> Stored:
+def _read_stored(path: files.PathLike) -> StoredLayers:
     if not is_hdf5(path):
         net = read_binary(path, "StoredNet", "a caffemodel")
         layers = [*net.layer, *(old.layer if old.HasField("layer") else old for old in net.layers)]

@@ -15,7 +15,7 @@ from darkroast.caffe.python_layers import TEST, TRAIN, Blob
 from darkroast.caffe.sources import MemorySource
 from darkroast.compat.caffe.mode import MODE
 from darkroast.compat.caffe.structure import list_layers
-from darkroast.compat.caffe.views import ParamBlob, Views
+from darkroast.compat.caffe.views import ParamArrays, ParamBlob
 from darkroast.compat.unsupported import StandIn
 from darkroast.errors import Error, one_of, require_torch, some
 from darkroast.graph.core import Array, Graph
@@ -60,21 +60,17 @@ class Net(StandIn):
         session = session_of(
             load(network_file, **options, device=MODE.device, seed=MODE.seed, allow_python=True)
         )
-        self._adopt(session, Views(session.weights))
+        self._adopt(session, ParamArrays(session.weights))
         if weights:
             self.copy_from(weights)
 
-    def _adopt(self, session: Session, views: Views) -> None:
+    def _adopt(self, session: Session, views: ParamArrays) -> None:
         if not isinstance(session.definition, CaffeDefinition):
             raise Error(
                 "is not a Caffe net", where=session.definition.path, hint="use darkroast.load"
             )
-        graph, self._session, self._definition, self._views = (
-            session.graph,
-            session,
-            session.definition,
-            views,
-        )
+        graph, self._session, self._definition = session.graph, session, session.definition
+        self._views = views
         self._listed = list_layers(graph, session.definition.layers)
         self._layer_names = [entry.name for entry in self._listed]
         self._last_run: tuple[Graph, dict[str, Array]] | None = None

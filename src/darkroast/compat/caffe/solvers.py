@@ -7,7 +7,7 @@ from typing import ClassVar
 from darkroast import files
 from darkroast.compat.caffe.mode import MODE
 from darkroast.compat.caffe.net import Net
-from darkroast.compat.caffe.views import Views
+from darkroast.compat.caffe.views import ParamArrays
 from darkroast.compat.unsupported import StandIn
 from darkroast.errors import Error
 from darkroast.network.session import Session
@@ -35,7 +35,7 @@ class Solver(StandIn):
             )
         self._job, self.param = run.job, run.solver_file.message
         self._job.keeps_every_blob = True
-        self._views = Views(run.job.session.weights)
+        self._views = ParamArrays(run.job.session.weights)
         self.net = self._net_over(run.job.session)
         self.test_nets = [self._net_over(session) for session in run.job.test_sessions]
 
@@ -71,12 +71,8 @@ class Solver(StandIn):
             yield
         finally:
             self._pull()
-            for (
-                key,
-                step,
-            ) in (
-                self._run.loop.optimiser.steps.items()
-            ):  # after an update, a diff is the step taken
+            # After an update, a diff is the step taken.
+            for key, step in self._run.loop.optimiser.steps.items():
                 self._views.array("diff", key)[...] = step.cpu().numpy()
 
     def step(self, iters: int) -> None:

@@ -8,7 +8,7 @@ from darkroast.graph.weights import Weights
 
 
 class ParamBlob(Blob):
-    def __init__(self, views: "Views", key: str, shape: tuple[int, ...]) -> None:
+    def __init__(self, views: "ParamArrays", key: str, shape: tuple[int, ...]) -> None:
         super().__init__(shape)
         self._views, self._key = views, key
 
@@ -16,7 +16,7 @@ class ParamBlob(Blob):
         return self._views.array(which, self._key).reshape(self.shape)
 
 
-class Views:
+class ParamArrays:
     """A script may write to an array at any time, so those it holds are compared before
     each run.
     """

@@ -5,7 +5,7 @@ from typing import Any, Self
 import numpy as np
 
 from darkroast.compat.dnn.blobs import blobFromImage
-from darkroast.compat.dnn.net import Net, Source, readNet
+from darkroast.compat.dnn.net import Net, PathOrBuffer, readNet
 from darkroast.compat.unsupported import StandIn
 from darkroast.detection.boxes import from_corners
 from darkroast.detection.nms import greedy_keep
@@ -15,7 +15,11 @@ from darkroast.graph.core import Array
 
 class _Model(StandIn):
     def __init__(
-        self, model: Net | Source = None, config: Source = None, *, network: Net | None = None
+        self,
+        model: Net | PathOrBuffer = None,
+        config: PathOrBuffer = None,
+        *,
+        network: Net | None = None,
     ) -> None:
         self._net: Net = network or (model if isinstance(model, Net) else readNet(model, config))
         height, width = next(iter(self._net._session.definition.input_shapes.values()))[-2:]

@@ -29,7 +29,7 @@ from darkroast.network.loading import open_definition, read_definition
 from darkroast.network.pictures import box_heads
 from darkroast.network.session import Session
 
-Source: TypeAlias = files.PathLike | bytes | bytearray | Array | None
+PathOrBuffer: TypeAlias = files.PathLike | bytes | bytearray | Array | None
 
 _WEIGHTS_SUFFIXES = (".weights", ".caffemodel")
 _DEFINITION_SUFFIXES = (".cfg", ".prototxt")
@@ -241,11 +241,11 @@ def _value_of(net: Builder, part: Part) -> Value:
     return emit.flatten(value) if source.type == "connected" else value
 
 
-def _is_path(source: Source) -> bool:
+def _is_path(source: PathOrBuffer) -> bool:
     return isinstance(source, str | os.PathLike)
 
 
-def _read(definition: Source, weights: Source) -> Net:
+def _read(definition: PathOrBuffer, weights: PathOrBuffer) -> Net:
     if isinstance(definition, str | os.PathLike):
         text, path = read_definition(definition), os.fspath(definition)
     else:
@@ -276,11 +276,11 @@ def _read(definition: Source, weights: Source) -> Net:
 
 
 def readNetFromDarknet(
-    cfgFile: Source = None,
-    darknetModel: Source = None,
+    cfgFile: PathOrBuffer = None,
+    darknetModel: PathOrBuffer = None,
     *,
-    bufferCfg: Source = None,
-    bufferModel: Source = None,
+    bufferCfg: PathOrBuffer = None,
+    bufferModel: PathOrBuffer = None,
 ) -> Net:
     return _read(
         bufferCfg if cfgFile is None else cfgFile,
@@ -289,11 +289,11 @@ def readNetFromDarknet(
 
 
 def readNetFromCaffe(
-    prototxt: Source = None,
-    caffeModel: Source = None,
+    prototxt: PathOrBuffer = None,
+    caffeModel: PathOrBuffer = None,
     *,
-    bufferProto: Source = None,
-    bufferModel: Source = None,
+    bufferProto: PathOrBuffer = None,
+    bufferModel: PathOrBuffer = None,
 ) -> Net:
     return _read(
         bufferProto if prototxt is None else prototxt,
@@ -311,12 +311,12 @@ def is_ours(*arguments: Any, **options: Any) -> bool:
 
 
 def readNet(
-    model: Source = None,
-    config: Source = None,
-    framework: Source = None,
+    model: PathOrBuffer = None,
+    config: PathOrBuffer = None,
+    framework: PathOrBuffer = None,
     *,
-    bufferModel: Source = None,
-    bufferConfig: Source = None,
+    bufferModel: PathOrBuffer = None,
+    bufferConfig: PathOrBuffer = None,
 ) -> Any:
     """`readNet(weights, definition)` in either order, or `readNet("darknet", weights,
     definition)` on buffers.
