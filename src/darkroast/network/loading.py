@@ -12,7 +12,7 @@ from darkroast.darknet.definition import DarknetDefinition, looks_like_cfg
 from darkroast.data.names import checked_names
 from darkroast.engines import EngineOptions
 from darkroast.engines.choice import checked
-from darkroast.errors import Error, one_of
+from darkroast.errors import Error, one_of, warn
 from darkroast.graph.core import Array
 from darkroast.graph.weights import Weights
 from darkroast.images.reading import Picture
@@ -46,6 +46,7 @@ def load(
     letterbox: bool | None = None,
     allow_python: bool = False,
     int8: files.PathLike | Sequence[Picture] | None = None,
+    precision: str = "float32",
 ) -> Network:
     """Open a Darknet `.cfg` or a Caffe `.prototxt`, told apart by content, with its weights.
 
@@ -56,8 +57,10 @@ def load(
         weights: Without them the network gets fresh ones, drawn from `seed`.
         names: The class names, or a file with one on each line.
         engine: "auto", "native", "onnxruntime", "openvino" or "torch".
-        device: "cpu", "cuda" or "cuda:N".
-        threads: The default is every core.
+        device: "cpu", "cuda", "cuda:N" or "mps"; or ONNX Runtime's "tensorrt", "coreml" or
+            "directml".
+        precision: "float32", "tf32", "float16" or "bfloat16".
+        threads: The default is every core that the process may use and the net can keep busy.
         optimize: "speed", "startup" (quicker to load, for a picture or two) or "none".
         dialect: The Darknet to follow: "auto", "alexeyab" or "pjreddie".
         partial: Accept weights that cover only some layers; the others start fresh.
@@ -69,7 +72,7 @@ def load(
         allow_python: Let a Caffe net's Python layers import and run their code.
         int8: Run in 8 bits, calibrated on these pictures: a list, a folder or a list file.
     """
-    options = checked(EngineOptions(engine, str(device), threads, optimize))
+    options = checked(EngineOptions(engine, str(device), threads, optimize, precision=precision))
     if weights is None and zoo.is_name(definition):
         weights = definition
     stock = zoo.preprocessing(definition) | zoo.preprocessing(weights)
@@ -97,11 +100,20 @@ def load(
     if names is not None:
         session.pictures.names = checked_names(names, _classes(session))
     session.pictures.changes = _preparation_changes(mean, scale, channels, letterbox)
+    _warn_of_unused(session, channels, partial and weights is None)
     if int8 is not None:
         from darkroast.network.int8 import calibrate
 
         calibrate(session, int8)
     return Network(session)
+
+
+def _warn_of_unused(session: Session, channels: str | None, is_partial_of_nothing: bool) -> None:
+    path, shape = session.definition.path, next(iter(session.definition.input_shapes.values()), ())
+    if channels and len(shape) == 4 and (channels.lower() == "gray") != (shape[1] < 3):
+        warn(f"channels={channels!r} has no effect on an input of {shape[1]} channels", where=path)
+    if is_partial_of_nothing:
+        warn("partial has no effect without weights", where=path)
 
 
 def _classes(session: Session) -> int:
@@ -134,6 +146,14 @@ def open_definition(
     shapes = _shapes(input_shape)
     definition: Definition
     if looks_like_cfg(text):
+        if str(phase).lower() != "test":
+            raise Error(
+                f"is a Darknet cfg, but phase={phase!r} is for Caffe nets",
+                where=path,
+                hint="to train a cfg, use Solver or to_torch",
+            )
+        for name in ["level"] * bool(level) + ["stages"] * bool(stages):
+            warn(f"{name} has no effect on a Darknet cfg", where=path)
         definition = DarknetDefinition.choose(text, path, dialect, weights)
         ((name, declared),) = definition.input_shapes.items()
         shape = shapes.get(None) or shapes.get(name, declared)
@@ -151,6 +171,8 @@ def open_definition(
                 where=path,
                 hint="give the net that it names, or train with it",
             )
+        if dialect != "auto":
+            warn("dialect has no effect on a Caffe net", where=path)
         net = NetText.parse(text, path)
         wanted = frozenset([stages] if isinstance(stages, str) else stages).union(
             net.message.state.stage

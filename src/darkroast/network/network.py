@@ -20,7 +20,11 @@ from darkroast.network.session import Session
 if TYPE_CHECKING:
     import torch
 
-_SUFFIXES_WITH_A_MEANING = (".weights", ".caffemodel", ".h5", ".cfg", ".prototxt")
+# Any other name, such as `yolov4.conv.137`, gets the network's own format.
+_SUFFIXES_WITH_A_MEANING = frozenset(
+    ".weights .caffemodel .h5 .hdf5 .cfg .prototxt .npy .npz .pkl .pickle .ckpt .safetensors "  # noqa: SIM905
+    ".torchscript .pb .tflite .keras .engine .trt .plan .mlmodel .param .xml .json .py".split()
+)
 
 
 class Network:
@@ -52,6 +56,11 @@ class Network:
     def dialect(self) -> str | None:
         """The Darknet fork that is followed."""
         return self._session.definition.dialect
+
+    @property
+    def engine(self) -> str:
+        """The name of the engine that runs it."""
+        return self._session.engine
 
     @cached_property
     def layers(self) -> list[LayerInfo]:
@@ -163,10 +172,20 @@ class Network:
         return found if isinstance(picture, list | tuple) else found[0]
 
     def save(self, path: files.PathLike) -> None:
-        """Write the weights in the network's own format, or the whole network as `.onnx`."""
+        """Write the weights in the network's own format, or the whole network as `.onnx`.
+
+        `.pt` and `.pth` get the state dict of `to_torch`.
+        """
         session, suffix = self._session, Path(path).suffix.lower()
         own = session.definition.weights_suffixes
-        if suffix == ".onnx":
+        files.Inputs([session.definition.path]).protect(path)
+        if suffix in (".pt", ".pth"):
+            state = {name: value.cpu() for name, value in self.to_torch().state_dict().items()}
+            import torch
+
+            with files.writing(path) as file:
+                torch.save(state, file)
+        elif suffix == ".onnx":
             from darkroast.network.export import export_onnx
 
             export_onnx(session, path)
@@ -174,7 +193,7 @@ class Network:
             session.definition.write_weights(path, session.graph, session.weights)
         else:
             raise Error(
-                f"this network saves as {', '.join(own)} or .onnx",
+                f"this network saves as {', '.join(own)}, .onnx or .pt",
                 where=path,
                 hint="darkroast convert changes the format",
             )
