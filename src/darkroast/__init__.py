@@ -12,13 +12,15 @@ if TYPE_CHECKING:
     from darkroast import ops as ops
     from darkroast.network.loading import load
     from darkroast.network.network import Network
-    from darkroast.network.results import Classification, Detections
+    from darkroast.network.results import Classification, Detection, Detections, Frame
     from darkroast.training.solver import Solver
 
 __all__ = [
     "Classification",
+    "Detection",
     "Detections",
     "Error",
+    "Frame",
     "Network",
     "Notice",
     "Solver",
@@ -30,7 +32,9 @@ _HOMES = {
     "load": "network.loading",
     "Network": "network.network",
     "Classification": "network.results",
+    "Detection": "network.results",
     "Detections": "network.results",
+    "Frame": "network.results",
     "Solver": "training.solver",
 }
 

@@ -1,18 +1,35 @@
 """What a network's methods return."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from __future__ import annotations
 
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, overload
+
+import numpy as np
 from PIL import Image
 
+from darkroast.errors import Error, require
 from darkroast.graph.core import Array
 from darkroast.images.drawing import draw_boxes
-from darkroast.images.reading import Picture
+from darkroast.images.reading import Picture, from_bgr
+
+
+@dataclass(frozen=True, eq=False)
+class Detection:
+    box: Array  # x1, y1, x2, y2
+    score: float
+    class_id: int
+    name: str
 
 
 @dataclass(frozen=True, eq=False)
 class Detections:
-    """One picture's detections, best first. A box that passes in two classes is listed twice."""
+    """One picture's detections, best first. A box that passes in two classes is listed twice.
+
+    A number picks one `Detection`. A slice, a mask or a list of numbers gives `Detections` again.
+    """
 
     boxes: Array  # x1, y1, x2, y2 in the picture's pixels, not clipped to it
     scores: Array
@@ -23,10 +40,57 @@ class Detections:
     def __len__(self) -> int:
         return len(self.scores)
 
-    def draw(self, picture: Picture) -> Image.Image:
+    def __iter__(self) -> Iterator[Detection]:
+        return map(Detection, self.boxes, self.scores.tolist(), self.classes.tolist(), self.names)
+
+    @overload
+    def __getitem__(self, key: int | np.integer[Any]) -> Detection: ...
+
+    @overload
+    def __getitem__(self, key: slice | Array | Sequence[int]) -> Detections: ...
+
+    def __getitem__(self, key: Any) -> Detection | Detections:
+        if isinstance(key, int | np.integer):
+            i = operator.index(key)
+            return Detection(
+                self.boxes[i], float(self.scores[i]), int(self.classes[i]), self.names[i]
+            )
+        kept = np.arange(len(self))[key]
+        names = [self.names[i] for i in kept]
+        return Detections(self.boxes[kept], self.scores[kept], self.classes[kept], names, self.size)
+
+    def clipped(self) -> Detections:
+        """The same detections, with each box cut back to the picture."""
+        if not all(self.size):
+            raise Error("these detections do not know their picture's size")
+        return replace(self, boxes=self.boxes.clip(0, np.array(self.size * 2, self.boxes.dtype)))
+
+    def draw(self, picture: Picture, *, bgr: bool = False) -> Image.Image:
         """A copy of the picture with the boxes, names and scores on it."""
         captions = [f"{name} {score:.2f}" for name, score in zip(self.names, self.scores)]
+        picture = from_bgr(picture) if bgr else picture
         return draw_boxes(picture, self.boxes, self.classes.tolist(), captions)
+
+    def to_supervision(self) -> Any:
+        """A `supervision.Detections`, for that library's trackers, counters and annotators."""
+        supervision = require("supervision", extra="supervision", purpose="to_supervision")
+        return supervision.Detections(
+            xyxy=self.boxes.copy(),
+            confidence=self.scores.copy(),
+            class_id=self.classes.astype(int),
+            data={"class_name": np.array(self.names, str)},
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """One picture of a stream."""
+
+    picture: Array  # (height, width, 3) bytes, RGB and upright
+    index: int  # in its video, counting dropped frames; of a still picture, among the others
+    time: float | None  # seconds from its video's first frame; None for a still picture
+    detections: Detections
+    source: str  # its file, URL or camera
 
 
 @dataclass(frozen=True, eq=False)
