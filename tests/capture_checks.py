@@ -91,7 +91,7 @@ class Tape(TorchDispatchMode):
         with torch.inference_mode(), torch.autocast("cpu", enabled=False):
             for operator, arguments, options, recorded in self.operations:
                 for old, new in zip(*map(tree_leaves, (recorded, operator(*arguments, **options)))):
-                    if old is not None and old.data_ptr() != new.data_ptr():
+                    if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
                         old.copy_(new)
 
 

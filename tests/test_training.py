@@ -3,8 +3,6 @@
 import csv
 import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import h5py
@@ -57,20 +55,16 @@ def caffe_project(solver="", name="solver.prototxt"):
     )
 
 
-SIGNALLED = """
-import os, darkroast
-solver = darkroast.Solver({definition!r}, data={data!r}, out="parts", seed=3)
-solver.add_callback(on_start=lambda: solver.iteration == 2 and os.kill(os.getpid(), {number}))
-print(len(solver.solve()))
-"""
-
-
 def updates_when_signalled(number, definition, data=None):
-    """In a process of its own, so that the signal cannot take down the test runner."""
-    script = SIGNALLED.format(
-        definition=str(definition), data=data and str(data), number=int(number)
-    )
-    return int(subprocess.check_output([sys.executable, "-c", script], timeout=200))
+    solver = darkroast.Solver(definition, data=data, out="parts", seed=3)
+
+    def send():
+        if solver.iteration == 2:  # only if it is handled, or it would end the test runner
+            assert signal.getsignal(number) not in (signal.SIG_DFL, signal.default_int_handler)
+            signal.raise_signal(number)
+
+    solver.add_callback(on_start=send)
+    return len(solver.solve())
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -95,6 +89,7 @@ def test_a_stopped_run_resumes_to_the_same_bytes(project, number):
     assert Path("parts", result).read_bytes() == Path("whole", result).read_bytes()
 
 
+@pytest.mark.skipif(not hasattr(signal, "SIGHUP"), reason="this system has no SIGHUP")
 def test_sighup_saves_and_goes_on():
     assert updates_when_signalled(signal.SIGHUP, caffe_project()) == 8
     assert Path("parts/solver_iter_3.solverstate").exists()

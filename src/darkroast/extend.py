@@ -58,6 +58,7 @@ def register_rule(name: str, *, histories: int = 0) -> Callable[[Function], Func
     """Decorate an update rule, which a solver file can then name as its `type`.
 
     It takes `(update, gradient, *histories)` and returns `(step, *new_histories)`. `update` has
-    `rate`, `number` and `settings`. The others support + - * /, `sqrt()` and `sign()`.
+    `rate`, `number` and `settings`. The others are tensors that hold many layers
+    end to end, so a rule treats each element alike.
     """
-    return rule(name, histories=histories)
+    return rule(name, histories=histories, takes_tensors=False)

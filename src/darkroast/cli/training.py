@@ -2,7 +2,6 @@
 
 import os
 import sys
-from contextlib import closing
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
@@ -42,13 +41,16 @@ def train(
         Option(metavar="DIR", help="The folder for snapshots, metrics.csv and chart.png."),
     ] = None,
     seed: Annotated[int | None, Option(help="Makes the run repeat.", min=0)] = None,
-    device: Annotated[str | None, Option(help="cpu, cuda or cuda:N.")] = None,
+    device: Annotated[str | None, Option(help="cpu, cuda, cuda:N or mps.")] = None,
     devices: Annotated[
         str | None, Option(help="Several GPUs of this machine, such as 0,1.")
     ] = None,
     workers: Annotated[int | None, Option(help="The threads that prepare pictures.", min=0)] = None,
+    precision: Annotated[
+        str | None, Option(metavar="NAME", help="float32 (the default), tf32, float16 or bfloat16.")
+    ] = None,
     mixed_precision: Annotated[
-        bool, Option("--mixed-precision", help="Compute in bfloat16 where that is safe.")
+        bool, Option("--mixed-precision", help="bfloat16, or float16 on a GPU that has none.")
     ] = False,
     test_interval: Annotated[
         int | None, Option(help="The iterations between tests; 0 for none.", min=0)
@@ -85,6 +87,7 @@ def train(
         device=launch_on(devices, sys.argv[1:], device) if devices else device,
         threads=threads,
         workers=workers,
+        precision=precision,
         mixed_precision=mixed_precision,
         test_interval=test_interval,
         dialect=dialect,
@@ -107,7 +110,7 @@ def train(
 def _solve(solver: "Solver", *, tensorboard: bool = False) -> None:
     from darkroast.cli.progress import showing_progress
     from darkroast.solver import events
-    from darkroast.training.records import Records
+    from darkroast.training.records import recording
     from darkroast.training.solver import run_of
 
     run, settings, saved = run_of(solver), solver.settings, list[str]()
@@ -120,9 +123,7 @@ def _solve(solver: "Solver", *, tensorboard: bool = False) -> None:
             saved[:] = event.paths
 
     with (
-        closing(
-            Records(run.snapshots.folder, solver.iteration, tensorboard=tensorboard)
-        ) as records,
+        recording(run.snapshots.folder, solver.iteration, tensorboard=tensorboard) as records,
         showing_progress(solver.iteration, settings.max_iter, settings.display) as progress,
     ):
         run.loop.listeners += [records, progress, note_files]

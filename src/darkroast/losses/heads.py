@@ -7,7 +7,7 @@ from torch import Tensor
 
 from darkroast.errors import Error
 from darkroast.graph.dims import describe
-from darkroast.graph.heads import CostHead, GridHead, Head, RegionHead, YoloHead
+from darkroast.graph.heads import BoxHead, CostHead, GridHead, Head, RegionHead, YoloHead
 from darkroast.losses.costs import cost_delta
 from darkroast.losses.matching import GroundTruth
 from darkroast.losses.paddle import PaddleOptions, default_smoothing, paddle_loss
@@ -17,6 +17,12 @@ from darkroast.losses.yolo import yolo_delta
 
 def values_needed(head: Head) -> list[str]:
     return [head.source, head.activated if isinstance(head, RegionHead) else head.output]
+
+
+def holds_boxes(head: Head, truth: Tensor) -> bool:
+    """Whether the truth is a padded list of boxes for each picture."""
+    is_cells = isinstance(head, GridHead) and truth.shape[1:] == (head.side**2, 5 + head.classes)
+    return isinstance(head, BoxHead) and truth.ndim == 3 and not is_cells
 
 
 def head_gradient(
@@ -37,8 +43,8 @@ def head_gradient(
     if isinstance(head, CostHead):
         delta, cost = cost_delta(head, output, truth)
     elif isinstance(head, GridHead):
-        is_cells = truth.shape[1:] == (head.side**2, 5 + head.classes)
-        delta, cost = grid_delta(head, output, truth if is_cells else cells_from_boxes(head, truth))
+        cells = cells_from_boxes(head, truth) if holds_boxes(head, truth) else truth
+        delta, cost = grid_delta(head, output, cells)
     elif isinstance(head, RegionHead):
         delta, cost = region_delta(head, output, truth, seen)
     else:

@@ -1,9 +1,13 @@
 """From gradients to new weights: clipping, decay, the rule, and what is frozen."""
 
+from collections.abc import Sequence
+from functools import lru_cache, partial
+
 import torch
 from torch import Tensor
 
-from darkroast.solver.parameters import Parameters
+from darkroast.engines.pytorch.capture import Captured, Values
+from darkroast.solver.parameters import Parameters, Treatment
 from darkroast.solver.rules import RULES, Update
 from darkroast.solver.settings import Settings
 
@@ -16,24 +20,52 @@ class Optimiser:
         self.histories = [torch.zeros_like(parameters.values) for _ in range(self.rule.histories)]
         self._step = torch.zeros_like(parameters.values)
         self.steps = parameters.split(self._step)  # what the last update subtracted
+        self._captured = lru_cache(1)(self._capture)
 
-    def gradients(self, keys: list[str]) -> list[Tensor]:
+    def gradients(self, keys: Sequence[str]) -> list[Tensor]:
         return [self.parameters.gradients[key] for key in keys]
 
-    def apply(self, settings: Settings, rate: float, number: int, scale: float) -> None:
-        """Make update `number`, from the gradients times `scale`."""
-        for group, span in self.parameters.groups.items():
-            if number < group.paused_until:
-                continue
-            weights, gradient = self.parameters.values[span], self.parameters.gradient[span] * scale
+    def update(self, settings: Settings, number: int, rate: float, loss: Tensor) -> Tensor:
+        """Make update `number`, and return the gradient's norm.
+
+        If that or the loss is not finite, nothing changes. The device decides, so that the host
+        need not wait for it first.
+        """
+        moving = tuple(group for group in self.parameters.groups if number >= group.paused_until)
+        inputs: dict[str, Tensor | float] = {"number": number, "rate": rate, "loss": loss}
+        return self._captured(settings, moving)(inputs)["norm"]
+
+    def _capture(self, settings: Settings, moving: Sequence[Treatment]) -> Captured:
+        values = self.parameters.values
+        return Captured(
+            partial(self._update, settings, moving),
+            values.device,
+            state=[values, self._step, *self.histories],
+            enabled=self.rule.takes_tensors,
+        )
+
+    def _update(self, settings: Settings, moving: Sequence[Treatment], inputs: Values) -> Values:
+        norm = self.parameters.gradient_norm()
+        is_good = (norm + inputs["loss"]).isfinite().float()
+        scale = is_good / settings.iter_size
+        # Caffe clips the sum over the passes, before averaging it and before the decay.
+        if (limit := settings.clip_gradients) is not None:
+            scale = scale * torch.where(norm > limit, limit / norm, 1)
+        for group in moving:
+            span = self.parameters.groups[group]
+            weights = self.parameters.values[span]
+            gradient = self.parameters.gradient[span].nan_to_num(0, 0, 0).mul_(scale)
             if strength := settings.weight_decay * group.decay_mult:
                 is_l2 = settings.regularization_type == "L2"
                 gradient.add_(weights if is_l2 else weights.sign(), alpha=strength)
             old = [history[span] for history in self.histories]
-            update = Update(rate * group.lr_mult, number, settings)
+            update = Update(inputs["rate"] * group.lr_mult, inputs["number"], settings)
+            if not self.rule.takes_tensors:
+                update = Update(float(update.rate), int(update.number), settings)
             step, *new = self.rule.apply(update, gradient, *old)
-            weights.sub_(self._step[span].copy_(step))
+            weights.sub_(torch.mul(step, is_good, out=self._step[span]))
             if group.bound:
                 weights.clamp_(-group.bound, group.bound)
             for history, values in zip(old, new, strict=True):
-                history.copy_(values)
+                history.lerp_(values, is_good)  # exactly the one or the other
+        return {"norm": norm}

@@ -20,9 +20,14 @@ class Treatment(NamedTuple):
 
 
 class Parameters:
-    """It moves `tensors` into `values`, where those that an update treats alike are neighbours."""
+    """It moves `tensors` into `values`, where those that an update treats alike are neighbours.
 
-    def __init__(self, params: Mapping[str, Param], tensors: Mapping[str, Tensor]) -> None:
+    With `nhwc`, convolutions' weights get the layout in which tensor cores read them.
+    """
+
+    def __init__(
+        self, params: Mapping[str, Param], tensors: Mapping[str, Tensor], *, nhwc: bool
+    ) -> None:
         self.params, self.tensors = params, tensors
         members: dict[Treatment | None, list[str]] = defaultdict(list, {None: []})
         for key, p in params.items():
@@ -37,10 +42,18 @@ class Parameters:
             spans[group] = slice(start, end)
         self.groups = {group: span for group, span in spans.items() if group}
         self.values = torch.zeros(end, device=next((t.device for t in tensors.values()), None))
-        self.gradient = torch.zeros_like(self.values)
+        self.gradient, self.statistics = torch.zeros_like(self.values), self.values[spans[None]]
+        for tensor in tensors.values():
+            layout = torch.channels_last if nhwc and tensor.ndim == 4 else torch.contiguous_format
+            tensor.data = tensor.detach().clone(memory_format=layout)
         for key, view in self.split(self.values).items():
             tensors[key].data = view.copy_(tensors[key].detach())
         self.gradients = self.split(self.gradient)
+        self._first_gradients = {
+            key: max(p.frozen_until, p.paused_until)
+            for key, p in params.items()
+            if not p.is_statistic
+        }
 
     def split(self, buffer: Tensor) -> dict[str, Tensor]:
         """Each parameter's part of a buffer that is laid out like `values`."""
@@ -51,11 +64,7 @@ class Parameters:
 
     def learning(self, number: int) -> tuple[str, ...]:
         """The parameters that get a gradient in update `number`."""
-        return tuple(
-            key
-            for key, p in self.params.items()
-            if not p.is_statistic and number >= max(p.frozen_until, p.paused_until)
-        )
+        return tuple(key for key, first in self._first_gradients.items() if number >= first)
 
     def gradient_norm(self) -> Tensor:
         # In two stages, because one long sum in float32 loses digits.

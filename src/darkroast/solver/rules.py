@@ -5,7 +5,6 @@ They are Caffe's and Darknet's formulas, which differ from `torch.optim`'s.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
@@ -22,8 +21,8 @@ Function = TypeVar("Function", bound=Callable[..., "tuple[Tensor, ...]"])
 class Update:
     """What a rule may know of the update that it makes."""
 
-    rate: float
-    number: int  # from 1
+    rate: Tensor | float
+    number: Tensor | int  # from 1
     settings: Settings
 
 
@@ -31,14 +30,17 @@ class Update:
 class Rule:
     apply: Callable[..., tuple[Tensor, ...]]
     histories: int
+    takes_tensors: bool  # for the rate and the number, so that a CUDA graph can replay it
 
 
 RULES: dict[str, Rule] = {}
 
 
-def rule(name: str, *, histories: int) -> Callable[[Function], Function]:
+def rule(
+    name: str, *, histories: int, takes_tensors: bool = True
+) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        RULES[name] = Rule(function, histories)
+        RULES[name] = Rule(function, histories, takes_tensors)
         return function
 
     return register
@@ -98,9 +100,9 @@ def adam(
     """Caffe adds delta to the root of the second moment before correcting its bias."""
     beta1, beta2, delta = update.settings.momentum, update.settings.momentum2, update.settings.delta
     h, v = beta1 * h + (1 - beta1) * g, beta2 * v + (1 - beta2) * g * g
-    correction = math.sqrt(1 - beta2**update.number)
-    delta *= correction if delta_after_correction else 1
-    return update.rate * correction / (1 - beta1**update.number) * h / (v.sqrt() + delta), h, v
+    correction = (1 - beta2**update.number) ** 0.5
+    divisor = v.sqrt() + (delta * correction if delta_after_correction else delta)
+    return update.rate * correction / (1 - beta1**update.number) * h / divisor, h, v
 
 
 @rule("DarknetAdam", histories=2)

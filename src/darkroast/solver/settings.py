@@ -35,3 +35,7 @@ class Settings:
     @property
     def base_lr(self) -> float:
         return self.schedule.base
+
+
+def is_due(iteration: int, interval: int) -> bool:
+    return interval > 0 and iteration % interval == 0

@@ -1,10 +1,7 @@
 """Putting a run together from a cfg or a solver file."""
 
-import ctypes
 import os
-import sys
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,7 +17,8 @@ from darkroast.data.dataset import Dataset
 from darkroast.data.shard import Shard
 from darkroast.engines import EngineOptions
 from darkroast.engines.choice import checked
-from darkroast.engines.pytorch.devices import find_device
+from darkroast.engines.pytorch.devices import find_device, use_threads
+from darkroast.engines.pytorch.precision import DTYPES
 from darkroast.errors import Error, warn
 from darkroast.graph.weights import Weights
 from darkroast.network.definition import Definition
@@ -35,12 +33,12 @@ from darkroast.solver.settings import Settings
 from darkroast.training.averaging import Average
 from darkroast.training.caffe_job import CaffeJob
 from darkroast.training.darknet_job import DarknetJob
+from darkroast.training.folder import RunFolder
 from darkroast.training.job import Job
 from darkroast.training.request import Request
 from darkroast.training.snapshots import CaffeSnapshots, DarknetCheckpoints, Snapshots
 
 _EPOCHS_BETWEEN_TESTS, _LEAST_BETWEEN_TESTS = 4, 100
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 @dataclass(frozen=True)
@@ -57,10 +55,10 @@ def assemble(request: Request) -> Run:
     options = checked(
         EngineOptions("torch", _choose_device(request.device, solver), request.threads)
     )
+    # Tests, and the networks that the caller gets, stay in float32.
+    precision = _choose_precision(request, find_device(options.device))
     ranks = Ranks(find_device(options.device))
-    if request.threads:
-        torch.set_num_threads(request.threads)
-    _keep_freed_memory()
+    use_threads(request.threads)
     seed = (
         request.seed
         if request.seed is not None or not solver or solver.message.random_seed < 0
@@ -84,7 +82,7 @@ def assemble(request: Request) -> Run:
         session = open_session(
             DarknetDefinition.choose(text, path, request.dialect, starts[0] if starts else None)
         )
-        job, settings = _darknet_job(session, solver, data_file, request)
+        job, settings = _darknet_job(session, solver, data_file, request, precision)
     else:
         assert solver
         if data_file:
@@ -119,9 +117,7 @@ def assemble(request: Request) -> Run:
             )
             for test in solver.test_nets(choice.net)
         ]
-        job = CaffeJob(
-            session, settings, tests, _batches(request), mixed_precision=request.mixed_precision
-        )
+        job = CaffeJob(session, settings, tests, _batches(request), precision=precision)
     if starts:
         _load_start(job, starts, request.partial)
     if request.test_interval is not None:
@@ -129,12 +125,16 @@ def assemble(request: Request) -> Run:
     ranks.copy_leader(job.parameters.values)
     optimiser = Optimiser(settings.type, job.parameters)
     average = Average(settings, session.graph, job.tensors)
+    snapshots: Snapshots
     if solver:
-        snapshots: Snapshots = CaffeSnapshots(solver, request.out, job, optimiser, average)
+        folder = RunFolder(solver.snapshot_prefix(request.out), starts, hdf5=solver.uses_hdf5)
+        snapshots = CaffeSnapshots(solver, folder, job, optimiser, average)
     else:
-        name = os.path.basename(request.definition).partition(".")[0]
-        folder = request.out or (data_file.backup if data_file else "backup")
-        snapshots = DarknetCheckpoints(os.path.join(folder, name), job, optimiser, average)
+        name = os.path.basename(path).partition(".")[0]
+        backup = request.out or (data_file.backup if data_file else "backup")
+        folder = RunFolder(os.path.join(backup, name), starts)
+        snapshots = DarknetCheckpoints(folder, job, optimiser, average)
+        snapshots.numbered_every = data_file.save_every if data_file else None
     loop = Loop(settings, job, optimiser, snapshots, ranks)
     loop.listeners += [average, snapshots]
     return Run(job, loop, snapshots, solver)
@@ -164,13 +164,20 @@ def _choose_device(wanted: str | None, solver: SolverFile | None) -> str:
     return str(wanted or "cpu")
 
 
-def _keep_freed_memory() -> None:
-    """Stop glibc from giving each step's buffers back to the system, to be faulted in again."""
-    if sys.platform == "linux":
-        with suppress(OSError, AttributeError):
-            mallopt = ctypes.CDLL(None).mallopt
-            mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-            mallopt(_M_MMAP_MAX, 0)
+def _choose_precision(request: Request, device: torch.device) -> str:
+    precision = request.precision
+    if request.mixed_precision and precision is None:
+        # Without bfloat16 in hardware, a GPU imitates it more slowly than it does float32.
+        has_bfloat16 = device.type == "cpu" or (
+            device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+        )
+        precision = "bfloat16" if has_bfloat16 else "float16"
+    precision = checked(
+        EngineOptions("torch", str(device), precision=precision or "float32")
+    ).precision
+    if request.mixed_precision and DTYPES[precision] == torch.float32:
+        raise Error(f"mixed precision was asked for, and also {precision}", hint="ask for only one")
+    return precision
 
 
 def _batches(request: Request) -> Iterable[Any] | None:
@@ -178,7 +185,11 @@ def _batches(request: Request) -> Iterable[Any] | None:
 
 
 def _darknet_job(
-    session: Session, solver: SolverFile | None, data_file: DataFile | None, request: Request
+    session: Session,
+    solver: SolverFile | None,
+    data_file: DataFile | None,
+    request: Request,
+    precision: str,
 ) -> tuple[Job, Settings]:
     definition = session.definition
     assert isinstance(definition, DarknetDefinition)
@@ -201,14 +212,14 @@ def _darknet_job(
         settings = replace(
             settings, test_interval=max(int(_EPOCHS_BETWEEN_TESTS * epoch), _LEAST_BETWEEN_TESTS)
         )
+    if data_file and solver and (data_file.save_every or data_file.save_last_every):
+        warn("saveweights and savelast yield to the solver's snapshot", where=data_file.path)
+    elif data_file and data_file.save_last_every:
+        settings = replace(settings, snapshot=data_file.save_last_every)
     if not (solver or data_file or request.out):  # a loop of the caller's own leaves no files about
         settings = replace(settings, snapshot=0)
     return DarknetJob(
-        session,
-        settings,
-        dataset or data,
-        workers=request.workers,
-        mixed_precision=request.mixed_precision,
+        session, settings, dataset or data, workers=request.workers, precision=precision
     ), settings
 
 

@@ -12,11 +12,13 @@ from darkroast.data.prefetch import Stream
 from darkroast.engines.pytorch.runner import to_array
 from darkroast.errors import Error, some
 from darkroast.evaluation.scores import mean_of_passes, test_passes
+from darkroast.files import PathLike
 from darkroast.graph.core import Array, Graph
 from darkroast.network.session import Session
 from darkroast.solver import events
 from darkroast.solver.settings import Settings
-from darkroast.training.job import Batch, Job, Objective
+from darkroast.training.job import Batch, Job
+from darkroast.training.step import Objective
 
 
 class CaffeJob(Job):
@@ -27,9 +29,9 @@ class CaffeJob(Job):
         tests: Sequence[tuple[Session, int]],
         data: Iterable[Any] | None,
         *,
-        mixed_precision: bool,
+        precision: str,
     ) -> None:
-        super().__init__(session, max_iter=settings.max_iter, mixed_precision=mixed_precision)
+        super().__init__(session, max_iter=settings.max_iter, precision=precision)
         self.definition = cast(CaffeDefinition, session.definition)
         self._tests, self.test_sessions = tests, [test for test, _ in tests]
         self._given = None if data is None else Stream(GivenBatches(data), workers=0)
@@ -66,24 +68,26 @@ class CaffeJob(Job):
             *(graph.named_values() if self.keeps_every_blob else graph.outputs).values(),
         ]
 
-    def objective(self, batch: Batch, values: Mapping[str, Tensor]) -> Objective:
-        if not batch.graph.losses:
+    def objective(self, graph: Graph, values: Mapping[str, Tensor]) -> Objective:
+        if not graph.losses:
             raise Error(
                 "has no loss to train",
                 where=self.session.definition.path,
                 hint="add a loss layer or a loss_weight",
             )
         loss = torch.stack(
-            [values[value].float().sum() * weight for value, weight in batch.graph.losses.items()]
+            [values[value].float().sum() * weight for value, weight in graph.losses.items()]
         ).sum()
         return Objective(loss, [(loss, torch.ones_like(loss))])
 
-    def write_snapshot_weights(
-        self, stem: str, hdf5: bool, diffs: Mapping[str, Array] | None
-    ) -> str:
-        session, path = self.session, f"{stem}.caffemodel{'.h5' * hdf5}"
-        self.definition.write_weights(path, session.graph, session.weights, diffs=diffs)
-        return path
+    def snapshot_suffix(self, hdf5: bool) -> str:
+        return ".caffemodel.h5" if hdf5 else ".caffemodel"
+
+    def write_weights(self, path: PathLike, diffs: Mapping[str, Array] | None = None) -> None:
+        self.definition.write_weights(path, self.session.graph, self.session.weights, diffs=diffs)
+
+    def smaller_passes(self) -> str:
+        return "halve the data layer's batch_size and double the solver's iter_size"
 
     def last_outputs(self) -> Mapping[str, Any]:
         return {

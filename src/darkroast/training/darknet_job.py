@@ -1,11 +1,12 @@
 """Training a Darknet net: its batches, its heads' losses and its validation."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from darkroast.darknet.definition import INPUT, DarknetDefinition
@@ -13,16 +14,20 @@ from darkroast.data.batches import GivenBatches
 from darkroast.data.dataset import Dataset
 from darkroast.data.loader import PictureLoader
 from darkroast.data.prefetch import Stream
+from darkroast.engines.pytorch import capture
 from darkroast.engines.pytorch.runner import to_tensor
 from darkroast.errors import Error
 from darkroast.evaluation.scores import score_classifier, score_detector
-from darkroast.graph.core import Array, Graph
+from darkroast.graph.core import Graph
 from darkroast.graph.heads import BoxHead, Head
-from darkroast.losses.heads import head_gradient, values_needed
+from darkroast.losses.heads import head_gradient, holds_boxes, values_needed
 from darkroast.network.session import Session
 from darkroast.solver import events
 from darkroast.solver.settings import Settings
-from darkroast.training.job import Batch, Job, Objective
+from darkroast.training.job import Batch, Job
+from darkroast.training.step import Objective
+
+_TRUTH, _SEEN = "truth of the batch", "pictures seen"
 
 
 class DarknetJob(Job):
@@ -33,11 +38,11 @@ class DarknetJob(Job):
         data: Dataset | Iterable[Any] | None,
         *,
         workers: int | None,
-        mixed_precision: bool,
+        precision: str,
     ) -> None:
-        super().__init__(session, max_iter=settings.max_iter, mixed_precision=mixed_precision)
+        super().__init__(session, max_iter=settings.max_iter, precision=precision)
         self.definition = cast(DarknetDefinition, session.definition)
-        self._passes = settings.iter_size
+        self._box_capacity = 24
         self._dataset = data if isinstance(data, Dataset) else None
         self._stream: Stream[Any] | None = None
         if isinstance(data, Dataset):
@@ -70,12 +75,8 @@ class DarknetJob(Job):
     def seen(self, count: int) -> None:
         self.definition.header = replace(self.definition.header, seen=count)
 
-    def write_snapshot_weights(
-        self, stem: str, hdf5: bool, diffs: Mapping[str, Array] | None
-    ) -> str:
-        session, path = self.session, f"{stem}.weights"
-        self.definition.write_weights(path, session.graph, session.weights)
-        return path
+    def snapshot_suffix(self, hdf5: bool) -> str:
+        return ".weights"
 
     def streams(self) -> list[Stream[Any]]:
         return [self._stream] if self._stream else []
@@ -95,7 +96,30 @@ class DarknetJob(Job):
             x, truth = self.session.inputs_from(x)[INPUT], np.asarray(truth, np.float32)
         graph = self.session.graph_for({INPUT: tuple(x.shape)}, training=True, deltas=True)
         self.seen += self.definition.rows_per_pass
-        return Batch(graph, {graph.inputs[INPUT]: x}, truth)
+        truth = to_tensor(truth, self.device)
+        if capture.replays_on(self.device) and holds_boxes(self._heads(graph)[0], truth):
+            # Few shapes, so few CUDA graphs. No capacity is a square, as YOLOv1's cells are.
+            while self._box_capacity < truth.shape[1]:
+                self._box_capacity *= 2
+            truth = F.pad(truth, (0, 0, 0, self._box_capacity - truth.shape[1]))
+        return Batch(graph, {graph.inputs[INPUT]: x, _TRUTH: truth, _SEEN: float(self.seen)})
+
+    def bookmark(self) -> Callable[[], None]:
+        rewind_the_rest, seen = super().bookmark(), self.seen
+
+        def rewind() -> None:
+            rewind_the_rest()
+            self.seen = seen
+
+        return rewind
+
+    def smaller_passes(self) -> str:
+        batch, now = self.definition.net.int("batch", 1), self.definition.settings.iter_size
+        if more := next(
+            (n for n in range(min(2 * now, batch), batch + 1) if n > now and not batch % n), 0
+        ):
+            return f"set subdivisions={more} in [net], which keeps the batch of {batch}"
+        return "subdivisions cannot grow any more, so lower width and height, or the precision"
 
     def _heads(self, graph: Graph) -> list[Head]:
         heads: list[Head] = [head for head in graph.heads if isinstance(head, BoxHead)]
@@ -110,12 +134,12 @@ class DarknetJob(Job):
     def values_needed(self, graph: Graph) -> list[str]:
         return [value for head in self._heads(graph) for value in values_needed(head)]
 
-    def objective(self, batch: Batch, values: Mapping[str, Tensor]) -> Objective:
-        shape, truth = batch.graph.shape(INPUT), to_tensor(batch.truth, self.device)
+    def objective(self, graph: Graph, values: Mapping[str, Tensor]) -> Objective:
+        shape, truth = graph.shape(INPUT), values[_TRUTH]
         roots, costs = [], []
-        for head in self._heads(batch.graph):
+        for head in self._heads(graph):
             gradient, cost = head_gradient(
-                head, values, truth, input_size=(shape[-1], shape[-2]), seen=torch.tensor(self.seen)
+                head, values, truth, input_size=(shape[-1], shape[-2]), seen=values[_SEEN]
             )
             roots.append((values[head.source], gradient / shape[0]))
             costs.append(cost)

@@ -1,54 +1,62 @@
 """What training a Darknet net and a Caffe net have in common: passes over batches."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from cachetools import LRUCache
 from torch import Tensor
 
 from darkroast.data.prefetch import Stream
+from darkroast.engines.pytorch.capture import Captured, Values, is_crowded
 from darkroast.engines.pytorch.devices import find_device
-from darkroast.engines.pytorch.interpreter import Interpreter
-from darkroast.engines.pytorch.precision import computing
-from darkroast.engines.pytorch.runner import Tensors, to_array, to_tensor
-from darkroast.engines.pytorch.training_ops import seeded
+from darkroast.engines.pytorch.runner import Tensors, to_tensor
+from darkroast.engines.pytorch.training_ops import seed_of
+from darkroast.errors import Error
+from darkroast.files import PathLike
 from darkroast.graph.core import PROGRESS, Array, Graph, Layer
 from darkroast.network.session import Session
-from darkroast.passes.pipelines import for_training
-from darkroast.passes.structure import select
 from darkroast.solver import events
+from darkroast.solver.loss_scale import LossScale
 from darkroast.solver.parameters import Parameters
+from darkroast.training.step import (
+    LOSS,
+    LOSS_SCALE,
+    Objective,
+    Step,
+    gradient_of,
+    interpreter_for,
+)
+
+_HOST = torch.device("cpu")
+# Only CUDA's failure has a class of its own, and the interpreter wraps that too.
+_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory")
 
 
 @dataclass(frozen=True)
 class Batch:
     graph: Graph
-    feeds: Mapping[str, Any]  # by value name
-    truth: Any = None
-
-
-@dataclass(frozen=True)
-class Objective:
-    """A pass's loss, and where its backward pass starts: values, each with its gradient."""
-
-    loss: Tensor
-    roots: Sequence[tuple[Tensor, Tensor]]
+    feeds: Mapping[str, Array | Tensor | float]  # for the graph by value name, and for the loss
 
 
 class Job(ABC):
-    def __init__(self, session: Session, *, max_iter: int, mixed_precision: bool) -> None:
+    def __init__(self, session: Session, *, max_iter: int, precision: str) -> None:
         self.session, self.device = session, find_device(session.options.device)
         self.tensors = Tensors.of(session.weights, self.device).take(session.graph.params)
-        self.parameters = Parameters(session.graph.params, self.tensors)
+        on_tensor_cores = self.device.type == "cuda" and precision != "float32"
+        self.parameters = Parameters(session.graph.params, self.tensors, nhwc=on_tensor_cores)
+        self.loss_scale = LossScale() if precision == "float16" else None
         self.test_sessions: list[Session] = []
-        self._max_iter, self._mixed_precision = max_iter, mixed_precision
-        self._interpreters = lru_cache(32)(self._compile)
+        self._max_iter, self._precision = max_iter, precision
+        self._generator = torch.Generator(self.device)
+        self._steps: LRUCache[Hashable, Captured] = LRUCache(32)
         self._batches: list[Batch] = []  # of the current iteration
-        self._values: dict[str, Tensor] = {}  # of the last pass
+        self._values: Values = {}  # of the last pass
         self._iteration = 0
 
     @abstractmethod
@@ -62,16 +70,23 @@ class Job(ABC):
     def values_needed(self, graph: Graph) -> Iterable[str]: ...
 
     @abstractmethod
-    def objective(self, batch: Batch, values: Mapping[str, Tensor]) -> Objective: ...
+    def objective(self, graph: Graph, values: Mapping[str, Tensor]) -> Objective:
+        """From the batch's feeds and the values needed. It may be captured in a CUDA graph."""
 
     @abstractmethod
     def test(self, iteration: int) -> events.Tested: ...
 
     @abstractmethod
-    def write_snapshot_weights(
-        self, stem: str, hdf5: bool, diffs: Mapping[str, Array] | None
-    ) -> str:
-        """Write the weights of a solver file's snapshot, and return their path."""
+    def snapshot_suffix(self, hdf5: bool) -> str:
+        """Of the weights in a solver file's snapshot."""
+
+    @abstractmethod
+    def smaller_passes(self) -> str:
+        """What to change when a pass does not fit in memory."""
+
+    def write_weights(self, path: PathLike, diffs: Mapping[str, Array] | None = None) -> None:
+        """`diffs` go along where the format has room for them."""
+        self.session.definition.write_weights(path, self.session.graph, self.session.weights)
 
     def reseed(self, seed: int) -> None:
         for stream in self.streams():
@@ -80,97 +95,102 @@ class Job(ABC):
             session.reseed(replace(session.shard, seed=seed))
 
     def pin_batches(self, streams: Iterable[Stream[Any]]) -> None:
-        """Have the loader's threads page-lock what goes to a GPU, so that it copies in the
-        background.
-        """
+        """Have the loader page-lock what goes to a GPU, so that it copies in the background."""
         for stream in streams if self.device.type == "cuda" else ():
             stream.finish = _pinned
+
+    def bookmark(self) -> Callable[[], None]:
+        statistics = self.parameters.statistics.clone()
+        positions = [(stream, stream.position) for stream in self.streams()]
+        states = [(s, dict(s.states)) for s in (self.session, *self.test_sessions)]
+
+        def rewind() -> None:
+            self.parameters.statistics.copy_(statistics)
+            self.session.weights.touch()
+            for stream, position in positions:
+                stream.position = position
+            for session, held in states:
+                session.states = dict(held)
+
+        return rewind
 
     def run_pass(self, iteration: int, index: int, *, backward: bool, observe: bool) -> Tensor:
         if not index:
             self._batches, self._iteration = [], iteration
-        self._batches.append(self.next_batch())
-        for key in self.parameters.learning(iteration + 1):
-            self.tensors[key].requires_grad_().grad = self.parameters.gradients[key]
-        with (
-            torch.set_grad_enabled(backward),
-            computing(self.device, self.session.options.precision),
-        ):
-            values = self._forward(index, observe)
-            objective = self.objective(self._batches[-1], values)
-            if roots := [
-                (value, gradient) for value, gradient in objective.roots if value.requires_grad
-            ]:
-                torch.autograd.backward(
-                    [value for value, _ in roots], [g.to(v.dtype) for v, g in roots]
-                )
-        self._values = (
-            values if observe else {name: value.detach() for name, value in values.items()}
-        )
-        self.session.weights.touch()
-        return objective.loss.detach()
+        try:
+            self._batches.append(self.next_batch())
+            self._values = self._run(index, backward=backward, observe=observe)
+        except (RuntimeError, Error) as error:
+            if not _OUT_OF_MEMORY.search(str(error)):
+                raise
+            raise Error(
+                f"the device {self.device} is out of memory",
+                where=self.session.definition.path,
+                hint=self.smaller_passes(),
+            ) from error
+        return self._values[LOSS].clone()  # the next replay writes over it
 
-    def _forward(self, index: int, observe: bool) -> dict[str, Tensor]:
-        batch, shard = self._batches[index], self.session.shard
-        graph = batch.graph
-        interpreter = self._interpreters(graph, observe)
-        feeds = {**self.session.states_for(graph), **batch.feeds}
-        if PROGRESS in graph.constants:
-            feeds[PROGRESS] = np.array((self._iteration + 1) / max(self._max_iter, 1), np.float32)
-        with (
-            seeded(self.device, shard.seed, shard.rank, self._iteration, index),
-            torch.autocast(self.device.type, torch.bfloat16, enabled=self._mixed_precision),
-        ):
-            values = interpreter(
-                {**self.tensors, **{name: to_tensor(x, self.device) for name, x in feeds.items()}}
-            )
-        self.session.states |= {
-            state.initial: to_array(values[state.final].float()) for state in graph.states
+    def _run(self, index: int, *, backward: bool, observe: bool) -> Values:
+        session, batch = self.session, self._batches[index]
+        graph, shard = batch.graph, session.shard
+        inputs: dict[str, Tensor | float] = {
+            name: x if isinstance(x, Tensor | float) else to_tensor(x, _HOST)
+            for name, x in {**session.states_for(graph), **batch.feeds}.items()
         }
-        for value in values.values() if observe else ():
-            if value.requires_grad:
-                value.retain_grad()
+        if PROGRESS in graph.constants:
+            inputs[PROGRESS] = (self._iteration + 1) / max(self._max_iter, 1)
+        if self.loss_scale:
+            inputs[LOSS_SCALE] = self.loss_scale.value
+        learning = self.parameters.learning(self._iteration + 1) if backward else ()
+        shapes = tuple(x.shape for x in inputs.values() if isinstance(x, Tensor))
+        if (key := (graph, shapes, learning, observe)) not in self._steps:
+            if is_crowded(self.device):
+                self._values = {}
+                self._steps.clear()
+            self._steps[key] = self._step(graph, learning, observe).captured()
+        self._generator.manual_seed(seed_of(shard.seed, shard.rank, self._iteration, index))
+        values = self._steps[key](inputs)
+        for state in graph.states:
+            session.states[state.initial] = values[state.final].to(torch.float32, copy=True)
+        session.weights.touch()
         return values
 
-    def _compile(self, graph: Graph, observe: bool) -> Interpreter:
-        wanted = [*self.values_needed(graph), *(state.final for state in graph.states)]
-        if observe:
-            return Interpreter(
-                select(
-                    graph, [*wanted, *(p.value for layer in graph.layers for p in layer.outputs)]
-                ),
-                self.device,
-            )
-        return Interpreter(
-            for_training(
-                select(graph, wanted),
-                winograd=self.device.type == "cpu" and not self._mixed_precision,
-            ),
-            self.device,
+    def _step(self, graph: Graph, learning: tuple[str, ...], observe: bool) -> Step:
+        wanted, precision = self.values_needed(graph), self._precision
+        return Step(
+            interpreter_for(graph, wanted, self.device, precision, observes=observe),
+            partial(self.objective, graph),
+            self.parameters,
+            learning,
+            precision,
+            self._generator,
+            observe,
         )
 
     def last_outputs(self) -> Mapping[str, Any]:
         return {}
 
-    def after_update(self, iteration: int) -> None:
+    def after_update(self) -> None:
         self.session.weights.touch()
 
     def magnitudes(self) -> list[events.Magnitude]:
-        def magnitude(layer: Layer, what: str, tensor: Tensor) -> events.Magnitude:
-            gradient = tensor.grad if tensor.requires_grad else None
-            diff = None if gradient is None else gradient.abs().mean().item()
-            return events.Magnitude(layer.name, what, tensor.abs().mean().item(), diff)
+        def magnitude(
+            layer: Layer, what: str, data: Tensor, gradient: Tensor | None, scale: float = 1
+        ) -> events.Magnitude:
+            diff = None if gradient is None else gradient.abs().mean().item() / scale
+            return events.Magnitude(layer.name, what, data.abs().mean().item(), diff)
 
-        found = []
+        found, values = [], self._values
+        scale = self.loss_scale.value if self.loss_scale else 1
+        learning = self.parameters.learning(self._iteration + 1)
+        gradients = {key: self.parameters.gradients[key] for key in learning}
         for layer in self._batches[-1].graph.layers:
-            found += [
-                magnitude(layer, f"top blob {port.name}", self._values[port.value])
-                for port in layer.outputs
-            ]
-            found += [
-                magnitude(layer, f"param blob {i}", self.tensors[key])
-                for i, key in enumerate(layer.params)
-            ]
+            for port in layer.outputs:
+                data, gradient = values[port.value], values.get(gradient_of(port.value))
+                found.append(magnitude(layer, f"top blob {port.name}", data, gradient, scale))
+            for i, key in enumerate(layer.params):
+                data, gradient = self.tensors[key], gradients.get(key)
+                found.append(magnitude(layer, f"param blob {i}", data, gradient))
         return found
 
     def first_not_finite(self) -> str:
@@ -183,20 +203,19 @@ class Job(ABC):
             for name, value in batch.graph.inputs.items():
                 if value in batch.feeds and not _is_finite(torch.as_tensor(batch.feeds[value])):
                     return f"the input {name} is not finite"
-            with torch.no_grad():
-                values = self._forward(index, observe=True)
+            values = self._run(index, backward=False, observe=True)
             for layer in batch.graph.layers:
                 if not all(_is_finite(values[port.value]) for port in layer.outputs):
                     return f"the output of {named(layer)} is not finite"
         layers = self._batches[-1].graph.layers
         for layer in reversed(layers):
-            if not all(_is_finite(self.tensors[key].grad) for key in layer.params):
+            if not all(_is_finite(self.parameters.gradients[key]) for key in layer.params):
                 return f"the gradient of {named(layer)} is not finite"
         return f"the loss of {named(layers[-1])} is not finite"
 
 
-def _is_finite(tensor: Tensor | None) -> bool:
-    return tensor is None or bool(tensor.isfinite().all())
+def _is_finite(tensor: Tensor) -> bool:
+    return bool(tensor.isfinite().all())
 
 
 def _pinned(batch: Any) -> Any:

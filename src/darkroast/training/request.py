@@ -26,4 +26,5 @@ class Request:
     level: int | None = None
     stages: Sequence[str] = ()
     allow_python: bool = False
+    precision: str | None = None
     rule: str | None = None  # replaces a solver file's type, as pycaffe's solver classes do

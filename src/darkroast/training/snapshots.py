@@ -1,12 +1,9 @@
 """Saving a run and going on from it, under Darknet's file names or Caffe's."""
 
-import glob
 import os
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import replace
-from pathlib import Path
+from dataclasses import astuple, replace
 
 import numpy as np
 import torch
@@ -18,18 +15,20 @@ from darkroast.engines.pytorch.runner import to_array
 from darkroast.errors import Error
 from darkroast.graph.core import Array
 from darkroast.solver import events
+from darkroast.solver.loop import Diverged
+from darkroast.solver.loss_scale import LossScale
 from darkroast.solver.optimiser import Optimiser
-from darkroast.solver.settings import Settings
+from darkroast.solver.settings import Settings, is_due
 from darkroast.training.averaging import Average
 from darkroast.training.darknet_job import DarknetJob
+from darkroast.training.folder import RunFolder
 from darkroast.training.job import Job
 from darkroast.training.resume_file import Resume, read_resume, write_snapshot
 
 
 class Snapshots(ABC):
-    def __init__(self, prefix: str, job: Job, optimiser: Optimiser, average: Average) -> None:
-        self.prefix, self.job, self.optimiser, self.average = prefix, job, optimiser, average
-        self.folder = os.path.dirname(prefix) or "."
+    def __init__(self, folder: RunFolder, job: Job, optimiser: Optimiser, average: Average) -> None:
+        self.folder, self.job, self.optimiser, self.average = folder, job, optimiser, average
         self.best_score: float | None = None
 
     @abstractmethod
@@ -42,27 +41,20 @@ class Snapshots(ABC):
     def _read(self, path: str, settings: Settings) -> tuple[int, Settings]:
         """Restore what the original program would."""
 
-    def prepare(self) -> None:
-        """Make sure of the folder, and clear away what a killed run left half written."""
-        files.make_folder(self.folder)
-        for path in Path(self.folder).glob(
-            f".*{glob.escape(os.path.basename(self.prefix))}_*.part"
-        ):
-            path.unlink(missing_ok=True)
+    def is_due(self, iteration: int, settings: Settings) -> bool:
+        return is_due(iteration, settings.snapshot)
 
     def write(self, iteration: int, settings: Settings) -> list[str]:
-        for layer in self.job.session.graph.layers:
-            if not all(self.job.tensors[key].isfinite().all() for key in layer.params):
-                raise Error(
-                    f"training stopped after iteration {iteration}: the weights of layer "
-                    f"{layer.name} are not finite",
-                    where=layer.place,
-                    hint=(
-                        "lower the learning rate, and resume from the last snapshot, which is "
-                        "intact"
-                    ),
-                )
-        return self._write(iteration, settings)
+        if not self.job.parameters.values.isfinite().all():
+            for layer in self.job.session.graph.layers:
+                if not all(self.job.tensors[key].isfinite().all() for key in layer.params):
+                    raise Diverged(
+                        f"training stopped after iteration {iteration}: the weights of layer "
+                        f"{layer.name} are not finite",
+                        where=layer.place,
+                    )
+        with self.folder.claimed():
+            return self._write(iteration, settings)
 
     def restore(self, path: str, settings: Settings) -> tuple[int, Settings]:
         """Return the iteration and the settings to go on with."""
@@ -82,15 +74,17 @@ class Snapshots(ABC):
         self.average.values = {
             key: torch.tensor(a, device=job.device) for key, a in _under(arrays, "average/").items()
         }
-        if not resume:
-            return iteration, settings
-        for stream, position in zip(job.streams(), resume.positions):
-            stream.position = position
-        if history := _under(arrays, "history/"):
-            self._set_history(
-                [history[str(index)] for index in range(len(history))], path, settings
-            )
-        return resume.iteration, settings
+        if job.loss_scale:
+            value, streak = arrays.get("loss_scale", astuple(LossScale()))
+            job.loss_scale = LossScale(float(value), int(streak))
+        if resume:
+            iteration = resume.iteration
+            for stream, position in zip(job.streams(), resume.positions):
+                stream.position = position
+            if history := _under(arrays, "history/"):
+                self._set_history([history[str(i)] for i in range(len(history))], path, settings)
+        self.folder.go_on_from(iteration, is_latest=path in files.Inputs([self.latest()]))
+        return iteration, settings
 
     def _histories(self) -> list[torch.Tensor]:
         split = self.job.parameters.split
@@ -125,12 +119,10 @@ class Snapshots(ABC):
                 f"state/{index}/{name}": np.asarray(torch.as_tensor(s).cpu())
                 for name, s in session.states.items()
             }
+        if job.loss_scale:
+            arrays["loss_scale"] = np.array(astuple(job.loss_scale))
         positions = [stream.position for stream in job.streams()]
         return Resume(iteration, job.session.shard.seed, positions, self.best_score, arrays)
-
-    def write_weights(self, path: files.PathLike) -> None:
-        session = self.job.session
-        session.definition.write_weights(path, session.graph, session.weights)
 
     def _load_weights(self, path: str, *, allow_fresh: bool) -> None:
         session = self.job.session
@@ -144,7 +136,11 @@ class Snapshots(ABC):
             best = self.best_score
             if best is None or event.best_by > best:
                 self.best_score = event.best_by
-                self.write_weights(f"{self.prefix}_best.weights")
+                with self.folder.claimed(), self.folder.writing(path := self._named("best")):
+                    self.job.write_weights(path)
+
+    def _named(self, ending: str) -> str:
+        return f"{self.folder.prefix}_{ending}.weights"
 
 
 def _under(arrays: Mapping[str, Array], prefix: str) -> dict[str, Array]:
@@ -157,26 +153,30 @@ def _under(arrays: Mapping[str, Array], prefix: str) -> dict[str, Array]:
 
 class DarknetCheckpoints(Snapshots):
     job: DarknetJob
+    numbered_every: int | None = None  # the data file's saveweights
 
     def latest(self) -> str | None:
-        return path if os.path.exists(path := f"{self.prefix}_last.weights") else None
+        return path if os.path.exists(path := self._named("last")) else None
+
+    def is_due(self, iteration: int, settings: Settings) -> bool:
+        is_numbered = settings.snapshot > 0 and self._is_numbered(iteration, settings)
+        return is_numbered or super().is_due(iteration, settings)
+
+    def _is_numbered(self, iteration: int, settings: Settings) -> bool:
+        usual = 10000 if settings.max_iter >= 10000 else 1000
+        return iteration > 0 and is_due(iteration, self.numbered_every or usual)
 
     def _write(self, iteration: int, settings: Settings) -> list[str]:
-        every, final = 10000 if settings.max_iter >= 10000 else 1000, iteration >= settings.max_iter
-        names = (
-            [str(iteration)] * (iteration > 0 and iteration % every == 0)
-            + ["final"] * final
-            + ["last"]
-        )
-        paths, resume = (
-            [f"{self.prefix}_{name}.weights" for name in names],
-            self._resume(iteration, with_history=True),
-        )
+        final = iteration >= settings.max_iter
+        endings = [str(iteration)] * self._is_numbered(iteration, settings) + ["final"] * final
+        paths = [self._named(ending) for ending in (*endings, "last")]
+        resume = self._resume(iteration, with_history=True)
         if final and self.average.values:
-            with self.average.applied():
-                self.write_weights(f"{self.prefix}_ema.weights")
-        for path in paths:
-            write_snapshot(path, self.write_weights, resume)
+            with self.folder.writing(path := self._named("ema")), self.average.applied():
+                self.job.write_weights(path)
+        with self.folder.writing(*paths):
+            for path in paths:
+                write_snapshot(path, self.job.write_weights, resume)
         return paths
 
     def _read(self, path: str, settings: Settings) -> tuple[int, Settings]:
@@ -198,40 +198,37 @@ class CaffeSnapshots(Snapshots):
     def __init__(
         self,
         solver: SolverFile,
-        folder: files.PathLike | None,
+        folder: RunFolder,
         job: Job,
         optimiser: Optimiser,
         average: Average,
     ) -> None:
-        super().__init__(solver.snapshot_prefix(folder), job, optimiser, average)
+        super().__init__(folder, job, optimiser, average)
         self._solver = solver
 
     def latest(self) -> str | None:
-        pattern = re.compile(
-            rf"{re.escape(os.path.basename(self.prefix))}_iter_(\d+)\.solverstate(\.h5)?"
-        )
-        matches = filter(
-            None,
-            map(pattern.fullmatch, os.listdir(self.folder) if os.path.isdir(self.folder) else ()),
-        )
-        newest = max(matches, key=lambda match: int(match[1]), default=None)
-        return os.path.join(os.path.dirname(self.prefix), newest[0]) if newest else None
+        states = {
+            path: (path.endswith(".h5") == self._solver.uses_hdf5, iteration)
+            for path, iteration in self.folder.snapshots().items()
+            if iteration is not None and path.removesuffix(".h5").endswith(".solverstate")
+        }
+        return max(states, key=states.__getitem__, default=None)
 
     def _write(self, iteration: int, settings: Settings) -> list[str]:
-        stem, hdf5 = f"{self.prefix}_iter_{iteration}", self._solver.uses_hdf5
+        stem, hdf5 = f"{self.folder.prefix}_iter_{iteration}", self._solver.uses_hdf5
+        weights, path = stem + self.job.snapshot_suffix(hdf5), f"{stem}.solverstate{'.h5' * hdf5}"
         diffs = None
         if self._solver.message.snapshot_diff:  # after an update, Caffe's diffs hold its step
             diffs = {key: to_array(step) for key, step in self.optimiser.steps.items()}
-        weights = self.job.write_snapshot_weights(stem, hdf5, diffs)
-        state = SolverState(
-            iteration, weights, settings.schedule.steps_taken(iteration), self.history()
-        )
-        path = f"{stem}.solverstate{'.h5' * hdf5}"
-        write_snapshot(
-            path,
-            lambda scratch: write_state(scratch, state, hdf5=hdf5),
-            self._resume(iteration, with_history=False),
-        )
+        steps_taken = settings.schedule.steps_taken(iteration)
+        state = SolverState(iteration, weights, steps_taken, self.history())
+        with self.folder.writing(weights, path):
+            self.job.write_weights(weights, diffs)
+            write_snapshot(
+                path,
+                lambda scratch: write_state(scratch, state, hdf5=hdf5),
+                self._resume(iteration, with_history=False),
+            )
         return [weights, path]
 
     def _read(self, path: str, settings: Settings) -> tuple[int, Settings]:

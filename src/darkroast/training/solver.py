@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from darkroast import files
@@ -14,6 +15,7 @@ from darkroast.network.network import Network
 from darkroast.solver import events
 from darkroast.solver.settings import Settings
 from darkroast.solver.signals import DEFAULT_EFFECTS, listening
+from darkroast.training.allocator import keeping_freed_memory
 from darkroast.training.request import Request
 
 if TYPE_CHECKING:
@@ -32,10 +34,12 @@ class Solver:
         weights: One file or several to start from, at iteration 0. They may lack layers.
         out: The folder for snapshots, in place of the one that the files name.
         seed: Makes initial weights, augmentation and dropout repeat.
-        device: "cpu" or "cuda". The default is the CPU, or what a solver file asks for.
+        device: "cpu", "cuda" or "mps". The default is the CPU, or what a solver file asks for.
         threads: PyTorch's threads, for the whole process.
         workers: The threads that prepare pictures.
-        mixed_precision: Compute in bfloat16 where that is safe.
+        precision: "float32" (the default), "tf32", "float16" or "bfloat16". The weights and the
+            tests stay in float32.
+        mixed_precision: Short for bfloat16, or for float16 on a GPU that has none.
         test_interval: The iterations between tests; 0 for none.
         dialect, partial, level, stages, allow_python: As for `load`.
     """
@@ -58,6 +62,7 @@ class Solver:
         level: int | None = None,
         stages: Sequence[str] = (),
         allow_python: bool = False,
+        precision: str | None = None,
     ) -> None:
         starts = [weights] if isinstance(weights, str | os.PathLike) else weights or ()
         self._start(
@@ -77,6 +82,7 @@ class Solver:
                 level,
                 stages,
                 allow_python,
+                precision,
             )
         )
 
@@ -86,7 +92,7 @@ class Solver:
 
         self._run = assemble(request)
         self._signal_effects: Mapping[str, str] = DEFAULT_EFFECTS
-        self._is_prepared = False
+        self._is_writable = False
         self.network = Network(self._run.job.session)
         self.test_networks = [Network(session) for session in self._run.job.test_sessions]
 
@@ -114,12 +120,16 @@ class Solver:
 
     def step(self, count: int = 1) -> list[float]:
         """Make `count` updates, whatever `max_iter` says, and return the loss of each."""
-        if self.settings.snapshot:
-            self._prepare_folder()
-        return self._run.loop.step(count)
+        if self.settings.snapshot and self._run.loop.ranks.leads and not self._is_writable:
+            self._is_writable = bool(files.make_folder(self._run.snapshots.folder.path))
+        with keeping_freed_memory():
+            return self._run.loop.step(count)
 
     def solve(self) -> list[float]:
-        """Train to the end, then save and test. SIGINT and SIGTERM save and stop; SIGHUP saves."""
+        """Train to the end, then save and test. SIGINT and SIGTERM save and stop; SIGHUP saves.
+
+        An exception saves too. An earlier run's snapshots are moved to a folder `earlier-N`.
+        """
         loop = self._run.loop
         if self.iteration >= self.settings.max_iter and (
             self.iteration or not self._run.solver_file
@@ -131,9 +141,12 @@ class Solver:
                 hint=f"raise {limit}, or start again at iteration 0 with weights= (--weights)",
             )
             return []
-        if self.settings.snapshot or self.settings.snapshot_after_train:
-            self._prepare_folder()
-        with listening(loop.requests, self._signal_effects):
+        saves = loop.ranks.leads and (self.settings.snapshot or self.settings.snapshot_after_train)
+        with (
+            self._run.snapshots.folder.claimed() if saves else nullcontext(),
+            listening(loop.requests, self._signal_effects),
+            keeping_freed_memory(),
+        ):
             return loop.solve()
 
     def test(self) -> list[dict[str, Any]]:
@@ -141,8 +154,8 @@ class Solver:
         return [dict(scores) for scores in self._run.loop.test().scores]
 
     def snapshot(self) -> str | None:
-        """Save the run, and return the path that `restore` takes. Under torchrun, only rank
-        0 does.
+        """Save the run, and return the path that `restore` takes. Of several processes, only
+        rank 0 does.
         """
         paths = self._run.loop.snapshot()
         return paths[-1] if paths else None
@@ -156,7 +169,7 @@ class Solver:
             run.loop.ranks.from_leader(run.snapshots.latest()) if path is None else os.fspath(path)
         )
         if found is not None:
-            run.loop.iteration, run.loop.settings = run.snapshots.restore(found, self.settings)
+            run.loop.restore(found)
         return found
 
     def add_callback(
@@ -178,11 +191,6 @@ class Solver:
                 _call(on_test, self, [dict(scores) for scores in event.scores])
 
         self._run.loop.listeners.append(listen)
-
-    def _prepare_folder(self) -> None:
-        if not self._is_prepared and self._run.loop.ranks.leads:
-            self._run.snapshots.prepare()
-        self._is_prepared = True
 
 
 def _call(callback: Callable[..., object], *arguments: object) -> None:

@@ -3,7 +3,6 @@
 import sys
 import time
 from argparse import Namespace
-from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -52,7 +51,7 @@ class _Log:
 
 def train(arguments: Namespace) -> None:
     from darkroast.training.devices import launch_on
-    from darkroast.training.records import Records
+    from darkroast.training.records import recording
     from darkroast.training.solver import Solver, run_of
 
     gpus = arguments.gpus or (
@@ -84,7 +83,7 @@ def train(arguments: Namespace) -> None:
     if not run.loop.ranks.leads or solver.iteration >= solver.settings.max_iter:
         solver.solve()
         return
-    with closing(Records(".", solver.iteration)) as records:
+    with recording(run.snapshots.folder, solver.iteration, folder=".") as records:
         run.loop.listeners += [records, _Log(run.job, solver.settings.max_iter)]
         solver.solve()
 

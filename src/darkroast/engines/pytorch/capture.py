@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from darkroast.engines.pytorch.registry import OPERATORS
-from darkroast.errors import warn
+from darkroast.errors import Error, warn
 from darkroast.graph.core import Graph
 
 Values: TypeAlias = dict[str, Tensor]
@@ -120,7 +120,7 @@ class Captured:
                 graph, results = _record(lambda: self._function(dict(inputs)), self._generators)
                 graph.replay()
                 agrees = all(map(_agree, (*results.values(), *self._state), expected))
-        except RuntimeError as error:
+        except (RuntimeError, Error) as error:
             reason = str(error).partition("\n")[0]
         else:
             if agrees:

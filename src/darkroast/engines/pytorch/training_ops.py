@@ -1,7 +1,7 @@
 """The operators of our own domain, which only this engine runs."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -16,11 +16,18 @@ from darkroast.engines.pytorch.registry import implements
 _generator: ContextVar[torch.Generator | None] = ContextVar("generator", default=None)
 
 
-@contextmanager
-def seeded(device: torch.device | str, *key: int) -> Iterator[None]:
+def seed_of(*key: int) -> int:
+    return int(np.random.SeedSequence(key).generate_state(1)[0])
+
+
+def seeded(device: torch.device | str, *key: int) -> AbstractContextManager[None]:
     """Make the block's random numbers depend on `key` alone, whatever else draws some."""
-    seed = int(np.random.SeedSequence(key).generate_state(1)[0])
-    token = _generator.set(torch.Generator(device).manual_seed(seed))
+    return drawing_from(torch.Generator(device).manual_seed(seed_of(*key)))
+
+
+@contextmanager
+def drawing_from(generator: torch.Generator) -> Iterator[None]:
+    token = _generator.set(generator)
     try:
         yield
     finally:

@@ -1,0 +1,103 @@
+"""One pass at one shape: forward, loss and backward, with no word to the host between."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from darkroast.engines.pytorch.capture import Captured, Values, capturable
+from darkroast.engines.pytorch.interpreter import Interpreter
+from darkroast.engines.pytorch.precision import DTYPES, computing
+from darkroast.engines.pytorch.training_ops import drawing_from
+from darkroast.graph.core import PROGRESS, Graph
+from darkroast.passes.pipelines import for_training
+from darkroast.passes.structure import select
+from darkroast.solver.parameters import Parameters
+
+# Names for a step's own inputs and results, which no value of a graph has.
+LOSS, LOSS_SCALE = "loss of the pass", "scale of the loss"
+
+
+def gradient_of(value: str) -> str:
+    return f"gradient of {value}"
+
+
+@dataclass(frozen=True)
+class Objective:
+    """A pass's loss, and where its backward pass starts: values, each with its gradient."""
+
+    loss: Tensor
+    roots: Sequence[tuple[Tensor, Tensor]]
+
+
+@dataclass(frozen=True)
+class Step:
+    """Calling it adds to the gradients of `learning`, and returns `LOSS` and the wanted values."""
+
+    interpreter: Interpreter
+    objective: Callable[[Mapping[str, Tensor]], Objective]  # from the inputs and the wanted values
+    parameters: Parameters
+    learning: Sequence[str]
+    precision: str
+    generator: torch.Generator
+    observes: bool  # it also returns `gradient_of` each value
+
+    def captured(self) -> Captured:
+        return Captured(
+            self,
+            self.parameters.values.device,
+            generators=[self.generator],
+            state=[self.parameters.gradient, self.parameters.statistics],
+            enabled=not self.observes and capturable(self.interpreter.graph),
+        )
+
+    def __call__(self, inputs: Values) -> Values:
+        device, dtype = self.parameters.values.device, DTYPES[self.precision]
+        # New leaves, since autograd ties a leaf to the stream on which it was first used.
+        leaves = {
+            key: self.parameters.tensors[key].detach().requires_grad_() for key in self.learning
+        }
+        if PROGRESS in inputs:
+            inputs = {**inputs, PROGRESS: inputs[PROGRESS].to(device, torch.float32)}
+        with torch.enable_grad(), computing(device, self.precision, tune=True):
+            with (
+                drawing_from(self.generator),
+                # Autocast's copies of the weights would go stale in a CUDA graph.
+                torch.autocast(device.type, dtype, True, cache_enabled=False)
+                if dtype != torch.float32
+                else nullcontext(),
+            ):
+                values = self.interpreter({**self.parameters.tensors, **leaves, **inputs})
+            objective = self.objective({**inputs, **values})
+            observed = {name: v for name, v in values.items() if self.observes and v.requires_grad}
+            found = _gradients(objective, inputs.get(LOSS_SCALE), leaves | observed)
+        if reached := [key for key in leaves if key in found]:
+            sums = [self.parameters.gradients[key] for key in reached]
+            torch._foreach_add_(sums, [found[key] for key in reached])
+        results = {name: value.detach() for name, value in values.items()}
+        results |= {gradient_of(name): found[name] for name in observed if name in found}
+        return results | {LOSS: objective.loss.detach()}
+
+
+def interpreter_for(
+    graph: Graph, wanted: Iterable[str], device: torch.device, precision: str, *, observes: bool
+) -> Interpreter:
+    values = [*wanted, *(state.final for state in graph.states)]
+    if observes:
+        values += [port.value for layer in graph.layers for port in layer.outputs]
+        return Interpreter(select(graph, values), device)
+    winograd = device.type == "cpu" and precision == "float32"
+    return Interpreter(for_training(select(graph, values), winograd=winograd), device)
+
+
+def _gradients(objective: Objective, scale: Tensor | None, of: Values) -> Values:
+    roots = [(value, gradient) for value, gradient in objective.roots if value.requires_grad]
+    if not (roots and of):
+        return {}
+    seeds = [(g if scale is None else g * scale).to(value.dtype) for value, g in roots]
+    found = torch.autograd.grad(
+        [value for value, _ in roots], list(of.values()), seeds, allow_unused=True
+    )
+    return {name: gradient for name, gradient in zip(of, found) if gradient is not None}
