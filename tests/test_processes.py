@@ -1,6 +1,7 @@
 """What takes processes of its own: several ranks, kills, and imports."""
 
 import runpy
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -90,6 +91,23 @@ def test_two_ranks_on_half_batches_equal_one_on_whole_ones(project):
     for name in one:
         for a, b in zip(one[name], two[name], strict=True):
             assert_close(b, a, 1e-6)
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGHUP"), reason="this system has no SIGHUP")
+def test_several_devices_save_on_sighup_and_stop_on_sigterm():
+    (solver,), *_ = caffe_run(4)
+    write(solver, Path(solver).read_text().replace("max_iter: 3", "max_iter: 9999999 display: 50"))
+    command = "-m", "darkroast", "train", solver, "--devices", "0,1", "--device", "cpu"
+    with subprocess.Popen([sys.executable, *command], stderr=subprocess.PIPE, text=True) as job:
+        try:
+            assert any("iteration" in line for line in job.stderr)
+            job.send_signal(signal.SIGHUP)
+            assert any(list(Path().glob("*.solverstate")) for _ in job.stderr)
+            assert "iteration" in next(job.stderr)
+        finally:
+            job.terminate()
+        assert "stopped at iteration" in job.stderr.read()
+    assert job.returncode == 0 and len(list(Path().glob("*.solverstate"))) >= 2
 
 
 DIES_ONCE = """

@@ -1,4 +1,4 @@
-"""The processes that `torchrun` started, and the averaging of their gradients."""
+"""The processes of one job, and the averaging of their gradients."""
 
 import atexit
 import importlib
@@ -7,6 +7,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +17,9 @@ from torch import Tensor
 from darkroast.errors import Error
 
 Item = TypeVar("Item")
+
+# The others wait in an exchange while rank 0 validates. The launcher notices a dead process.
+_PATIENCE = timedelta(days=1)
 
 
 class Ranks:
@@ -72,7 +76,7 @@ def _join(device: torch.device) -> None:
     # torchrun's store outlives a restart, and still holds the addresses of the workers that died.
     fresh = dist.PrefixStore(_name_attempt(store, rank, world), store)  # type: ignore[attr-defined]
     backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=fresh, rank=rank, world_size=world)
+    dist.init_process_group(backend, store=fresh, rank=rank, world_size=world, timeout=_PATIENCE)
     atexit.register(_leave)
 
 
