@@ -68,4 +68,5 @@ class Parameters:
 
     def gradient_norm(self) -> Tensor:
         # In two stages, because one long sum in float32 loses digits.
-        return self.gradient.view(-1, _ALIGNMENT).norm(dim=1).square().sum().sqrt()
+        parts: Tensor = torch.linalg.vector_norm(self.gradient.view(-1, _ALIGNMENT), dim=1)
+        return parts.square().sum().sqrt()

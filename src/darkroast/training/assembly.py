@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from darkroast import files
+from darkroast import files, zoo
 from darkroast.caffe.definition import CaffeDefinition
 from darkroast.caffe.solver_file import SolverFile
 from darkroast.caffe.text import is_solver
@@ -50,7 +50,8 @@ class Run:
 
 
 def assemble(request: Request) -> Run:
-    text, path = read_definition(request.definition), os.fspath(request.definition)
+    path = os.fspath(zoo.definition_file(request.definition))
+    text = read_definition(path)
     solver = None if looks_like_cfg(text) else _read_solver(text, path, request.rule)
     options = checked(
         EngineOptions("torch", _choose_device(request.device, solver), request.threads)
@@ -65,12 +66,13 @@ def assemble(request: Request) -> Run:
         else solver.message.random_seed
     )
     weights = Weights(ranks.from_leader(Weights(seed).seed))
-    starts = request.weights or (solver.weights if solver else [])
+    named = request.weights or (solver.weights if solver else [])
+    starts = [*map(zoo.weights_file, named or filter(zoo.is_name, [request.definition]))]
     if solver and solver.net_path:
         text, path = read_definition(solver.net_path), solver.net_path
-    data_file = (
-        read_data_file(request.data) if isinstance(request.data, str | os.PathLike) else None
-    )
+    given = request.data
+    given = read_data_file(given) if isinstance(given, str | os.PathLike) else given
+    data_file, batches = (given, None) if isinstance(given, DataFile) else (None, given)
 
     def open_session(definition: Definition) -> Session:
         session = Session(definition, weights, options)
@@ -82,7 +84,7 @@ def assemble(request: Request) -> Run:
         session = open_session(
             DarknetDefinition.choose(text, path, request.dialect, starts[0] if starts else None)
         )
-        job, settings = _darknet_job(session, solver, data_file, request, precision)
+        job, settings = _darknet_job(session, solver, given, request, precision)
     else:
         assert solver
         if data_file:
@@ -117,7 +119,7 @@ def assemble(request: Request) -> Run:
             )
             for test in solver.test_nets(choice.net)
         ]
-        job = CaffeJob(session, settings, tests, _batches(request), precision=precision)
+        job = CaffeJob(session, settings, tests, batches, precision=precision)
     if starts:
         _load_start(job, starts, request.partial)
     if request.test_interval is not None:
@@ -180,20 +182,17 @@ def _choose_precision(request: Request, device: torch.device) -> str:
     return precision
 
 
-def _batches(request: Request) -> Iterable[Any] | None:
-    return None if isinstance(request.data, str | os.PathLike) else request.data
-
-
 def _darknet_job(
     session: Session,
     solver: SolverFile | None,
-    data_file: DataFile | None,
+    given: DataFile | Iterable[Any] | None,
     request: Request,
     precision: str,
 ) -> tuple[Job, Settings]:
     definition = session.definition
     assert isinstance(definition, DarknetDefinition)
-    settings, data = definition.settings, _batches(request)
+    settings = definition.settings
+    data_file, data = (given, None) if isinstance(given, DataFile) else (None, given)
     if solver:  # the cfg still says how large a batch is
         passes = solver.settings.iter_size * settings.iter_size
         settings = replace(

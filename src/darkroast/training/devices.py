@@ -39,7 +39,7 @@ def launch_on(devices: str, arguments: Sequence[str], device: str | None = None)
 
 def _supervise(world: int, command: Sequence[str]) -> int:
     """Not torchrun, which ends a job on SIGHUP, and kills it 30 seconds after asking it to stop."""
-    from torch.distributed import TCPStore
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
     store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     shared = {

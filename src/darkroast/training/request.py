@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from darkroast import files
+from darkroast.darknet.data_file import DataFile
 
 
 @dataclass(frozen=True)
@@ -12,7 +13,7 @@ class Request:
     """`Solver` documents the fields."""
 
     definition: files.PathLike
-    data: files.PathLike | Iterable[Any] | None = None
+    data: files.PathLike | DataFile | Iterable[Any] | None = None
     weights: Sequence[files.PathLike] = ()
     out: files.PathLike | None = None
     seed: int | None = None
