@@ -2,15 +2,13 @@
 
     python benchmarks/compare.py FOLDER --python cv4/bin/python --darknet libdarknet.so
 
-FOLDER is searched for the definitions in NETS, which get seeded weights, and for dog.jpg. Each
+FOLDER is searched for the definitions in nets.py, which get seeded weights, and for dog.jpg. Each
 --python is another environment's interpreter: OpenCV 4, ncnn with pnnx, Caffe or PaddlePaddle.
 The `darknet` program is looked for beside its library.
 """
 
 import argparse
 import os
-import re
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -18,65 +16,23 @@ import time
 from pathlib import Path
 from statistics import geometric_mean
 
+import nets
 import numpy as np
-from contest import compete, environment, interpreter_for, show
+from contest import compete, interpreter_for, show
 from PIL import Image
 
 import darkroast
-from darkroast.network.network import session_of
 from darkroast.network.timing import median_seconds
 
-NETS = {
-    "yolo-fastest-1.1": ("yolo-fastest-1.1.cfg", 320),
-    **{
-        name: (f"{name}.cfg", 416)
-        for name in ("yolov3-tiny", "yolov4-tiny", "yolov3-spp", "yolov4")
-    },
-    "googlenet": ("bvlc_googlenet/deploy.prototxt", 224),
-    "resnet50": ("ResNet-50-deploy.prototxt", 224),
-    "vgg16": ("deploy_vgg16*.prototxt", 224),
-}
 PARTS = ("forward", "int8", "detect", "startup", "training", "lenet", "loss")
 
 
 def find(pattern):
-    """AlexeyAB's copy, where there are several."""
-    return min(
-        arguments.folder.resolve().glob(f"**/{pattern}"),
-        key=lambda path: "alexeyab" not in str(path).lower(),
-        default=None,
-    )
+    return nets.find(arguments.folder, pattern)
 
 
 def prepare(name, batch=1):
-    """Write a net at its benchmark size, with seeded weights and an input."""
-    source, size = find(NETS[name][0]), NETS[name][1]
-    text = re.sub(r"(?m)^(width|height) *=.*", rf"\1={size}", source.read_text())
-    text = re.sub(
-        r"(?m)^subdivisions *=.*",
-        "subdivisions=1",
-        re.sub(r"(?m)^batch *=.*", f"batch={batch}", text),
-    )
-    (definition := scratch / f"net{source.suffix}").write_text(text.replace("dim: 10 ", "dim: 1 "))
-    net, random = darkroast.load(definition), np.random.default_rng(0)
-    model = session_of(net)
-    for key, param in model.graph.params.items():
-        if param.role == "weights":
-            model.weights[key] = random.standard_normal(param.shape, np.float32) * (
-                0.9 * (param.size / param.shape[0]) ** -0.5
-            )
-        else:
-            model.weights[key] = random.uniform(
-                *((-0.1, 0.1) if param.role in ("bias", "mean") else (0.5, 1.5)), param.shape
-            )
-    net.save(weights := scratch / ("net.weights" if net.dialect else "net.caffemodel"))
-    np.save(scratch / "x.npy", random.random((batch, 3, size, size), np.float32))
-    return net, {
-        "definition": str(definition),
-        "weights": str(weights),
-        "input": str(scratch / "x.npy"),
-        "folder": str(scratch),
-    }
+    return nets.prepare(arguments.folder, scratch, name, batch)
 
 
 def python_for(package):
@@ -179,7 +135,7 @@ def detect():
 
 
 def darknet_program():
-    return arguments.darknet and shutil.which("darknet", path=Path(arguments.darknet).parent)
+    return nets.darknet_program(arguments.darknet)
 
 
 def startup():
@@ -237,25 +193,10 @@ def training():
         )
         show(f"a training step of yolov4-tiny, {threads} threads", results)
         if darknet_program():
-            print(
-                f"  darknet: {darknet_step(job, threads) / results['darkroast_training'][0]:.2f}x"
+            seconds = nets.darknet_step(
+                darknet_program(), {**job, "threads": threads}, find("dog.jpg")
             )
-
-
-def darknet_step(job, threads):
-    """Its own report of the seconds in an iteration, which leaves loading out."""
-    shutil.copy(find("dog.jpg"), scratch / "dog.jpg")
-    (scratch / "dog.txt").write_text("1 .5 .5 .2 .3\n")
-    (scratch / "list").write_text("dog.jpg\n")
-    (scratch / "train.data").write_text("classes=80\ntrain=list\nbackup=.\n")
-    (scratch / "short.cfg").write_text(
-        re.sub(r"(?m)^max_batches *=.*", "max_batches=2", Path(job["definition"]).read_text())
-    )
-    command = [darknet_program(), "detector", "train", "train.data", "short.cfg", "-dont_show"]
-    printed = subprocess.run(
-        command, cwd=scratch, capture_output=True, text=True, env=environment(threads)
-    ).stdout
-    return min(map(float, re.findall(r"rate,? ?=?\S*,? ([\d.]+) seconds", printed)))
+            print(f"  darknet: {seconds / results['darkroast_training'][0]:.2f}x")
 
 
 def lenet():
@@ -294,7 +235,7 @@ if __name__ == "__main__":
     parser.add_argument("--darknet", type=os.path.abspath, help="libdarknet.so, of AlexeyAB's fork")
     parser.add_argument("--caffe-root", type=Path, help="holds examples/mnist, with its LMDBs made")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--nets", nargs="+", choices=NETS, default=list(NETS))
+    parser.add_argument("--nets", nargs="+", choices=nets.NETS, default=list(nets.NETS))
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--rounds", type=int, default=4)
     arguments = parser.parse_args()

@@ -87,7 +87,7 @@ def darknet(job, x):
     library.load_network_custom.restype = ctypes.c_void_p
     library.network_predict_ptr.restype = ctypes.POINTER(ctypes.c_float)
     net = ctypes.c_void_p(
-        library.load_network_custom(job["definition"].encode(), job["weights"].encode(), 0, 1)
+        library.load_network_custom(job["definition"].encode(), job["weights"].encode(), 0, len(x))
     )
     return lambda: [
         np.ctypeslib.as_array(

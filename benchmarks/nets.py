@@ -1,0 +1,91 @@
+"""The nets that the benchmarks run, and Darknet's own time for training one."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+from contest import environment
+
+import darkroast
+from darkroast.network.network import session_of
+
+NETS = {
+    "yolo-fastest-1.1": ("yolo-fastest-1.1.cfg", 320),
+    **{
+        name: (f"{name}.cfg", 416)
+        for name in ("yolov3-tiny", "yolov4-tiny", "yolov3-spp", "yolov4")
+    },
+    "googlenet": ("bvlc_googlenet/deploy.prototxt", 224),
+    "resnet50": ("ResNet-50-deploy.prototxt", 224),
+    "vgg16": ("deploy_vgg16*.prototxt", 224),
+}
+
+
+def find(folder, pattern):
+    """AlexeyAB's copy, where there are several."""
+    return min(
+        folder.resolve().glob(f"**/{pattern}"),
+        key=lambda path: "alexeyab" not in str(path).lower(),
+        default=None,
+    )
+
+
+def prepare(folder, scratch, name, batch=1):
+    """Write a net at its benchmark size, with seeded weights and an input."""
+    source, size = find(folder, NETS[name][0]), NETS[name][1]
+    text = re.sub(r"(?m)^(width|height) *=.*", rf"\1={size}", source.read_text())
+    text = re.sub(
+        r"(?m)^subdivisions *=.*",
+        "subdivisions=1",
+        re.sub(r"(?m)^batch *=.*", f"batch={batch}", text),
+    )
+    (definition := scratch / f"net{source.suffix}").write_text(text.replace("dim: 10 ", "dim: 1 "))
+    net, random = darkroast.load(definition), np.random.default_rng(0)
+    session = session_of(net)
+    for key, param in session.graph.params.items():
+        if param.role == "weights":
+            session.weights[key] = random.standard_normal(param.shape, np.float32) * (
+                0.9 * (param.size / param.shape[0]) ** -0.5
+            )
+        else:
+            session.weights[key] = random.uniform(
+                *((-0.1, 0.1) if param.role in ("bias", "mean") else (0.5, 1.5)), param.shape
+            )
+    net.save(weights := scratch / ("net.weights" if net.dialect else "net.caffemodel"))
+    np.save(scratch / "x.npy", random.random((batch, 3, size, size), np.float32))
+    return net, {
+        "definition": str(definition),
+        "weights": str(weights),
+        "input": str(scratch / "x.npy"),
+        "folder": str(scratch),
+    }
+
+
+def with_keys(text, **keys):
+    """A cfg with these keys set wherever it has them, and otherwise in [net]."""
+    for key, value in keys.items():
+        text, count = re.subn(rf"(?m)^{key} *=.*", f"{key}={value}", text)
+        text = text if count else text.replace("[net]", f"[net]\n{key}={value}", 1)
+    return text
+
+
+def darknet_program(library):
+    return library and shutil.which("darknet", path=Path(library).parent)
+
+
+def darknet_step(program, job, picture, iterations=2):
+    """Its own report of the seconds in an iteration, which leaves loading out."""
+    scratch = Path(job["folder"])
+    shutil.copy(picture, scratch / "dog.jpg")
+    (scratch / "dog.txt").write_text("1 .5 .5 .2 .3\n")
+    (scratch / "list").write_text("dog.jpg\n")
+    (scratch / "train.data").write_text("classes=80\ntrain=list\nbackup=.\n")
+    text = with_keys(Path(job["definition"]).read_text(), max_batches=iterations)
+    (scratch / "short.cfg").write_text(text)
+    command = [program, "detector", "train", "train.data", "short.cfg", "-dont_show"]
+    printed = subprocess.run(
+        command, cwd=scratch, capture_output=True, text=True, env=environment(job["threads"])
+    ).stdout
+    return min(map(float, re.findall(r"rate,? ?=?\S*,? ([\d.]+) seconds", printed)))
