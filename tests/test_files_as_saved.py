@@ -1,7 +1,12 @@
 """Files as people really save them, files past the limits, and names that must stay text."""
 
 import json
+import os
 import re
+import struct
+import subprocess
+import sys
+import threading
 from itertools import product
 from pathlib import Path
 
@@ -115,6 +120,63 @@ def test_numbers_are_read_as_darknet_reads_them_with_a_warning():
         darkroast.Solver(cfg("softmax", net="inputs=2 learning_rate=0,002")).settings.base_lr
         == 0.002
     )
+
+
+@pytest.mark.parametrize(("header", "seen"), [("<3iQ", (0, 0, 0, 640)), ("<3iI", (0, 2, 0, 640))])
+@pytest.mark.parametrize("layers", [1, 2, 3])
+def test_a_count_of_the_other_width_in_a_header(header, seen, layers):
+    """The file is for two layers, so the other nets take it only in part."""
+    source = darkroast.load(cfg("conv", "conv"), saved("net.cfg"))
+    write("odd.weights", struct.pack(header, *seen) + Path("net.weights").read_bytes()[20:])
+    with pytest.warns(darkroast.Notice) as notices:
+        net = darkroast.load(cfg(*["conv"] * layers), "odd.weights", partial=layers != 2)
+    assert "its header has version" in str(notices[0].message)
+    np.testing.assert_equal(list(net.params["0"]), list(source.params["0"]))
+
+
+def test_weights_that_lack_one_value_are_cut_short():
+    write("short.weights", Path(saved(cfg("conv"))).read_bytes()[:-4])
+    with pytest.raises(darkroast.Error, match="cut short"):
+        darkroast.load("net.cfg", "short.weights")
+
+
+def test_folders_and_files_in_each_others_place():
+    net = darkroast.load(cfg("conv"))
+    Path("folder").mkdir()
+    for act, message in [
+        (lambda: darkroast.load("folder"), "folder: is a folder"),
+        (lambda: darkroast.load("net.cfg", "folder"), "folder: is a folder"),
+        (lambda: net.save("folder"), "folder: is a folder"),
+        (lambda: net.save("net.cfg/a/b.weights"), "net.cfg is a file, not a folder"),
+    ]:
+        with pytest.raises(darkroast.Error, match=message):
+            act()
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="only Windows locks a file that is open")
+def test_saving_over_a_file_that_is_open():
+    net = darkroast.load(cfg("conv"))
+    with open(write("net.weights", "old")) as held:
+        with pytest.raises(darkroast.Error, match="close any program"):
+            net.save("net.weights")
+        assert held.read() == "old"
+        threading.Timer(0.1, held.close).start()
+        net.save("net.weights")
+    assert Path("net.weights").stat().st_size == 20 + 4 * 4
+
+
+def test_pipes():
+    """One carries any alphabet, and one that is closed ends the command quietly."""
+    write("net.prototxt", Path(prototxt(("ReLU", ""))).read_text().replace("l0", "слой層"))
+    command = sys.executable, "-m", "darkroast", "info", "net.prototxt"
+    environment = {
+        k: v for k, v in os.environ.items() if k not in ("PYTHONUTF8", "PYTHONIOENCODING")
+    }
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "env": environment}
+    with subprocess.Popen(command, **pipes) as read, subprocess.Popen(command, **pipes) as closed:
+        closed.stdout.close()
+        assert "слой層" in read.stdout.read().decode()
+        assert (closed.stderr.read(), closed.wait()) == (b"", 1)
 
 
 def mean_box(data):

@@ -15,6 +15,7 @@ from support import (
     cfg,
     detector,
     noise,
+    picture,
     prototxt,
     run,
     saved,
@@ -319,3 +320,102 @@ def test_a_failed_proof_leaves_no_file(monkeypatch):
     monkeypatch.setitem(stock_layers._SIMPLE, "Sigmoid", "TanH")
     outcome = run("convert", cfg("conv"), saved("net.cfg"), "out.prototxt", status=1)
     assert "is off by" in outcome.err and not list(Path().glob("*out.*"))
+
+
+def calibration_pictures():
+    for seed in range(3):
+        picture(f"typical/{seed}.png", seed=seed)
+    return "typical"
+
+
+@pytest.mark.parametrize("kind", ["darknet", "caffe"])
+def test_a_dump_in_8_bits_is_the_8_bit_run(kind):
+    conv = "Convolution", "convolution_param { num_output: 4 kernel_size: 3 }"
+    definition, last = (
+        (cfg(*LAYERS, net="width=5 height=6 channels=3"), "4")
+        if kind == "darknet"
+        else (prototxt(conv, ("BatchNorm", ""), ("ReLU", ""), conv, shape=(1, 3, 6, 5)), "l3")
+    )
+    model, typical = (
+        {"definition": definition, "weights": saved(definition, "w")},
+        calibration_pictures(),
+    )
+    dump("d", "--format", "npy", "--int8", typical, source="typical/0.png", **model)
+    exact, narrow = (
+        darkroast.load(**model, int8=int8).forward(np.load("d/input_data.npy"))[last]
+        for int8 in (None, typical)
+    )
+    assert abs(exact - narrow).max() > 1e-3
+    assert_close(np.load("d/output_4.npy"), narrow, 1e-6)
+
+
+def test_the_error_of_an_8_bit_conversion_is_the_written_models(reference):
+    flags = "--int8", calibration_pictures(), "--json"
+    told = run("convert", "net.cfg", "net.weights", "net.onnx", *flags).json["max_error"]
+    written, errors = onnxruntime.InferenceSession("net.onnx"), []
+    for source in Path("typical").iterdir():
+        dump("d", "--format", "npy", source=source)
+        (found,), exact = (
+            written.run(None, {"input": np.load("d/input_data.npy")}),
+            np.load("d/output_4.npy"),
+        )
+        errors.append((abs(found - exact) / (1 + abs(exact))).max())
+    assert told == pytest.approx(max(errors), rel=1e-3) and told > 1e-3
+
+
+def test_a_layer_that_magnifies_an_earlier_error_is_not_blamed():
+    layers = (f"conv filters={count} activation=linear" for count in (2, 1))
+    net = darkroast.load(cfg(*layers, net="width=4 height=4 channels=2"))
+    net.params["1"] = [np.zeros(1), np.reshape([0, 1], (1, 2, 1, 1))]
+    np.save("x.npy", noise(1, 2, 4, 4))
+    for gain, name in (1.5, "b"), (1, "a"):
+        net.params["0"] = [np.zeros(2), np.diag([200, gain])[..., None, None]]
+        net.save("net.weights")
+        dump(name)
+    said = run("diff", "a", "b", *MODEL, "--tolerance", 0.01, status=1).out
+    assert "inherits" in said and "magnifies an earlier one: layer 0 is off by" in said
+
+
+@pytest.mark.parametrize("flags", [(), ("--fold",)])
+@pytest.mark.parametrize("kind", ["darknet", "caffe"])
+def test_a_net_lines_up_with_its_caffe_conversion(kind, flags):
+    conv = "Convolution", "convolution_param { num_output: 2 kernel_size: 3 }"
+    definition, names = (
+        (cfg(*LAYERS, net="width=5 height=6 channels=3"), [*"01234"])
+        if kind == "darknet"
+        else (prototxt(conv, ("BatchNorm", ""), ("Scale", ""), ("ReLU", "")), ["l2", "l3"])
+    )
+    np.save("x.npy", noise(1, 3, 6, 5))
+    run("convert", definition, saved(definition, "w"), "port.prototxt", *flags)
+    dump("a", definition=definition, weights="w")
+    dump("b", definition="port.prototxt", weights="port.caffemodel")
+    there, back = (run("diff", *sides, "--json").json["layers"] for sides in ("ab", "ba"))
+    assert [row["name"] for row in there][-len(names) :] == names and len(back) == len(there)
+
+
+def test_a_static_decoded_export_loads_in_opencv():
+    arguments = "convert", detector(), saved("net.cfg"), "net.onnx", "--heads", "decoded"
+    assert "OpenCV 4's dnn, add --static" in run(*arguments).err
+    assert not run(*arguments, "--static").err
+    operators = {node.op_type for node in onnx.load("net.onnx").graph.node}
+    assert operators.isdisjoint({"Shape", "Expand", "Range"})
+    net = pytest.importorskip("cv2").dnn.readNetFromONNX("net.onnx")
+    net.setInput(x := noise(1, 3, 32, 32))
+    expected = onnxruntime.InferenceSession("net.onnx").run(None, {"input": x})
+    for found, ours in zip(net.forward(["boxes", "scores"]), expected, strict=True):
+        assert_close(found, ours, 1e-3)
+
+
+def test_no_output_replaces_an_input(reference):
+    write("names.onnx", "a\nb\nc\nd\n")
+    before = {
+        path: path.read_bytes() for path in Path().rglob("[!.]*.*") if ".cache" not in path.parts
+    }
+    for arguments in [
+        ("dump", "net.cfg", "net.weights", "a/input_data.txt", "--out", "a", "--layers", 1),
+        ("diff", "a", "a", "--html", "a/output_0.txt"),
+        ("diff", "a", "a", *MODEL, "--html", "./net.cfg"),
+        ("convert", "net.cfg", "net.weights", "names.onnx", "--names", "names.onnx"),
+    ]:
+        assert "would overwrite the source" in run(*arguments, status=2).err
+    assert before == {path: path.read_bytes() for path in before}

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from darkroast.porting.diff import Row
 
 _DIGITS, _THRESHOLD, _NMS = 6, 0.25, 0.45
+_NOT_IN_OPENCV = ("MaxRoiPool", "NonMaxSuppression", "Scan")
 
 
 def dump(
@@ -256,6 +257,13 @@ def _to_onnx(session: "Session", out: str, options: Any) -> dict[str, Any]:
     from darkroast.network.export import export_onnx
 
     result = export_onnx(session, out, options)
+    if lacking := sorted(result.operators.intersection(_NOT_IN_OPENCV)):
+        remedy = "; it loads --heads decoded --static" * (options.heads == "nms")
+        output.say(
+            f"note: OpenCV 4's dnn has no {' or '.join(lacking)}, so cannot load this{remedy}"
+        )
+    elif "height" in result.open_axes or "Shape" in result.operators:
+        output.say("note: for OpenCV 4's dnn, add --static: it fails on many nets with open sizes")
     sizes = [" ".join(map(describe, shapes.values())) for shapes in result.verified_at]
     return {"max_error": result.error, "proved_at": sizes, "dynamic_axes": result.open_axes}
 

@@ -12,7 +12,8 @@ import numpy as np
 
 from darkroast import files, limits
 from darkroast.detection.decode import decode_all
-from darkroast.engines.onnxruntime import open_session, session_options
+from darkroast.engines import EngineOptions
+from darkroast.engines.onnxruntime import compile_onnxruntime, open_session, session_options
 from darkroast.engines.quantising import quantise
 from darkroast.errors import Error, Notice, one_of, warn
 from darkroast.graph import emit
@@ -20,6 +21,7 @@ from darkroast.graph.builder import Builder
 from darkroast.graph.core import TORCH_ONLY, Graph
 from darkroast.graph.dims import FixedSizeError, Shape, open_axis
 from darkroast.graph.serialise import to_half_precision, to_onnx, validate
+from darkroast.graph.weights import Weights
 from darkroast.network.pictures import box_heads
 from darkroast.network.session import Session, Shapes
 from darkroast.network.verification import (
@@ -30,7 +32,7 @@ from darkroast.network.verification import (
     sample_inputs,
 )
 from darkroast.passes.pipelines import frozen
-from darkroast.passes.structure import distinct_outputs, prune
+from darkroast.passes.structure import distinct_outputs, prune, select
 
 HEADS = ("raw", "logits", "decoded", "nms")
 METADATA_VERSION = 1
@@ -54,6 +56,7 @@ class Exported:
     error: float
     open_axes: tuple[str, ...]
     verified_at: list[Shapes]
+    operators: frozenset[str]
 
 
 def export_onnx(
@@ -149,18 +152,23 @@ def _attempt(
     graph = _with_outputs(session, session.definition.build(shapes), list(sizes[0]), options)
     proto = _serialised(session, graph, fold=options.fold)
     error = _verify(session, proto, options, sizes, TOLERANCE)
+    # Noise may leave NMS no box, and rounding may change its choice, so its input is verified too.
+    part = _before_selection(graph)
+    selects = part.outputs != graph.outputs
     if options.fp16 or session.options.calibration:
         proto = _narrowed(session, graph, options)
-        # Rounding may change which boxes survive, so the verification is of what NMS is given.
-        part = _before_selection(graph)
-        stable = proto if part.outputs == graph.outputs else _narrowed(session, part, options)
+        stable = _narrowed(session, part, options) if selects else proto
         # What quantising costs is measured, not bounded.
         bounds = (sizes, _HALF_TOLERANCE) if options.fp16 else (sizes[:1], math.inf)
-        error = _verify(session, stable, options, *bounds, narrowed=True)
+        error = _verify(session, stable, options, *bounds, stable=True)
+    elif selects:
+        stable = _serialised(session, part, fold=options.fold)
+        error = max(error, _verify(session, stable, options, sizes, TOLERANCE, stable=True))
     validate(proto)
     for key, value in _metadata(session, options).items():
         proto.metadata_props.add(key=key, value=json.dumps(value))
-    return proto, Exported(error, tuple(_LABELS[axis] for axis in axes), sizes)
+    operators = frozenset(node.op_type for node in proto.graph.node)
+    return proto, Exported(error, tuple(_LABELS[axis] for axis in axes), sizes, operators)
 
 
 def _narrowed(session: Session, graph: Graph, options: ExportOptions) -> Any:
@@ -246,7 +254,7 @@ def _in_full_precision(graph: Graph) -> list[str]:
 
 
 def _serialised(session: Session, graph: Graph, *, fold: bool = False) -> Any:
-    graph = distinct_outputs(frozen(prune(graph), session.weights, fold=fold))
+    graph = distinct_outputs(_precomputed(frozen(prune(graph), session.weights, fold=fold)))
     taken = {*graph.inputs, *graph.types}
     names = {value: name for name, value in graph.inputs.items()}
     for name, value in graph.outputs.items():
@@ -262,6 +270,23 @@ def _serialised(session: Session, graph: Graph, *, fold: bool = False) -> Any:
     return to_onnx(graph, names=names)
 
 
+def _precomputed(graph: Graph) -> Graph:
+    """With what no input affects as constants, such as a head's grid, which OpenCV cannot make."""
+    known, rest = set(graph.constants), []
+    for node in graph.nodes:
+        is_inner = set(graph.outputs.values()).isdisjoint(node.outputs)
+        if is_inner and known.issuperset(filter(None, node.reads())):
+            known.update(node.outputs)
+        else:
+            rest.append(node)
+    wanted = sorted((known - graph.constants.keys()) & {x for node in rest for x in node.reads()})
+    if not wanted:
+        return graph
+    options = EngineOptions(threads=1, optimize="none")
+    values = compile_onnxruntime(select(graph, wanted, []), Weights(), options, cached=False)({})
+    return prune(replace(graph, nodes=rest, constants=graph.constants | values))
+
+
 def _verify(
     session: Session,
     proto: Any,
@@ -269,16 +294,18 @@ def _verify(
     sizes: list[Shapes],
     tolerance: float,
     *,
-    narrowed: bool = False,
+    stable: bool = False,
 ) -> float:
+    """`stable` marks the model as it will be written, less any NMS."""
     source, errors = reference_of(session), []
-    calibration = session.options.calibration if narrowed else None
+    calibration = session.options.calibration if stable else None
+    boxes = ("boxes", "selected_from_0") if options.heads in ("decoded", "nms") else ()
     with _on_the_runtime():
         runtime = open_session(proto.SerializeToString(), session_options(source.options))
     for shapes in sizes:
         whole = source.graph_for(shapes)
         graph = _with_outputs(source, whole, list(shapes), options)
-        graph = _before_selection(graph) if narrowed else graph
+        graph = _before_selection(graph) if stable else graph
         noise = sample_inputs(graph, [name for name in shapes if name in graph.inputs])
         for sample in calibration(whole) if calibration else [{}]:
             inputs = {**source.states_for(graph), **noise, **sample}
@@ -287,7 +314,7 @@ def _verify(
             with _on_the_runtime():
                 results = runtime.run(None, feeds)
             expected = {name: values[value] for name, value in graph.outputs.items()}
-            errors.append(largest_error(expected, dict(zip(expected, results)), tolerance))
+            errors.append(largest_error(expected, dict(zip(expected, results)), tolerance, boxes))
     return max(errors)
 
 

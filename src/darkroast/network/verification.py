@@ -1,6 +1,6 @@
 """Checking that a converted network computes what its source does."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -31,9 +31,15 @@ def sample_inputs(graph: Graph, names: list[str]) -> dict[str, Array]:
 
 
 def largest_error(
-    expected: Mapping[str, Array], got: Mapping[str, Array], tolerance: float = TOLERANCE
+    expected: Mapping[str, Array],
+    got: Mapping[str, Array],
+    tolerance: float = TOLERANCE,
+    boxes: Collection[str] = (),
 ) -> float:
-    """The largest |got - expected| / (1 + |expected|). Past the tolerance, it is an error."""
+    """The largest |got - expected| / (1 + |expected|). Past the tolerance, it is an error.
+
+    Of `boxes`, the largest corner stands for |expected|: one near 0 is a difference of large ones.
+    """
     hint = "nothing was written"
     worst = 0.0
     for name, array in expected.items():
@@ -48,7 +54,8 @@ def largest_error(
                 f"{describe(array.shape)}",
                 hint=hint,
             )
-        error = float((abs(got[name] - array) / (1 + abs(array))).max(initial=0))
+        size = abs(array).max(-1, keepdims=True) if name in boxes else abs(array)
+        error = float((abs(got[name] - array) / (1 + size)).max(initial=0))
         if not error <= tolerance:
             raise MismatchError(
                 f"the converted output {name} is off by {error:.3g}, and {tolerance:g} is allowed",
