@@ -32,12 +32,13 @@ def new(
     from darkroast import files
     from darkroast.darknet.data_file import read_data_file
     from darkroast.network.loading import read_definition
-    from darkroast.projects.check import read_dataset
     from darkroast.projects.derive import derive
+    from darkroast.projects.reading import read_dataset
 
     pictures, target = 0, target or out
     if data:
         dataset = read_dataset(read_data_file(data), None, ["train"], open_pictures=False)
+        output.say(dataset.summary)
         classes, pictures = classes or len(dataset.names), len(dataset.splits["train"])
     if classes is None:
         raise Error("the class count is not known", hint="pass --data or --classes")
@@ -59,19 +60,22 @@ def new(
 
 def _sort_files(paths: list[str], data: str | None) -> tuple[str | None, str]:
     """A cfg and a dataset, in either order."""
-    cfgs = [path for path in paths if path.lower().endswith(".cfg")]
+    from darkroast import zoo
+
+    cfgs = [path for path in paths if path.lower().endswith(".cfg") or zoo.is_name(path)]
     datasets = [path for path in paths if path not in cfgs] + ([data] if data else [])
     if len(datasets) != 1 or len(cfgs) > 1:
         raise Error(
             f"{len(datasets)} datasets and {len(cfgs)} cfgs were given",
-            hint="give one .data file, and at most one .cfg",
+            hint="give one dataset, and at most one .cfg",
         )
     return cfgs[0] if cfgs else None, datasets[0]
 
 
 def check(
     paths: Annotated[
-        list[str] | None, Argument(metavar="[CFG] [DATA]", help="A cfg, a .data file, or both.")
+        list[str] | None,
+        Argument(metavar="[CFG] [DATA]", help="A dataset, and a cfg to check it against."),
     ] = None,
     data: DataOption = None,
     weights: Annotated[
@@ -87,11 +91,15 @@ def check(
 
     Example: `darkroast check net.cfg --data obj.data --out report`
     """
+    from darkroast import zoo
     from darkroast.images.drawing import save_picture
     from darkroast.projects.check import check_project
 
     cfg, data = _sort_files(paths or [], data)
-    dataset = check_project(data, cfg, weights)
+    if weights and not cfg and not zoo.is_name(weights):
+        raise Error("--weights can only be checked against a cfg", hint="name the cfg too")
+    dataset = check_project(data, cfg or weights, weights and zoo.weights_file(weights))
+    output.say(dataset.summary)
     findings, counts = (
         dataset.findings,
         {split: dataset.class_counts(split) for split in dataset.splits},
@@ -102,6 +110,7 @@ def check(
     if json:
         output.print_json(
             {
+                "found": dataset.summary,
                 "pictures": {split: len(samples) for split, samples in dataset.splits.items()},
                 "classes": [
                     {"name": name, **{s: n[i] for s, n in counts.items()}}
@@ -152,11 +161,12 @@ def anchors(
     """
     from darkroast.darknet.data_file import read_data_file
     from darkroast.projects.anchors import anchor_layout, find_anchors
-    from darkroast.projects.check import read_dataset
+    from darkroast.projects.reading import read_dataset
 
     cfg, data = _sort_files(paths or [], data)
     default_count, (default_width, default_height) = anchor_layout(cfg) if cfg else (9, (416, 416))
     dataset = read_dataset(read_data_file(data), None, ["train"], open_pictures=False)
+    output.say(dataset.summary)
     dataset.findings.report()
     found = find_anchors(
         dataset.splits["train"],

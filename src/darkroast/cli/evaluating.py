@@ -38,13 +38,14 @@ def evaluate(
     """
     from darkroast.evaluation.scores import score_classifier
     from darkroast.network.network import session_of
-    from darkroast.projects.check import read_validation
+    from darkroast.projects.reading import read_validation
 
     if data is None:
         document = _run_test_nets(loading, definition, weights, iterations, json)
     else:
         session = session_of(loading.load(definition, weights))
         dataset = read_validation(data, session)
+        output.say(dataset.summary)
         if dataset.is_detection:
             document = _score_detector(session, dataset, protocol, iou, out, json)
         else:

@@ -28,7 +28,9 @@ OptionalWeights: TypeAlias = Annotated[str | None, Argument(help="Its .weights o
 JsonFlag: TypeAlias = Annotated[bool, Option("--json", help="Print one JSON document.")]
 DataOption: TypeAlias = Annotated[
     str | None,
-    Option(metavar="FILE", help="A .data file, a picture list, a folder or a COCO file."),
+    Option(
+        metavar="PATH", help="A labelled folder, a .data file, a data.yaml, a list or a COCO file."
+    ),
 ]
 
 

@@ -110,6 +110,7 @@ def train(
 def _solve(solver: "Solver", *, tensorboard: bool = False) -> None:
     from darkroast.cli.progress import showing_progress
     from darkroast.solver import events
+    from darkroast.training.darknet_job import DarknetJob
     from darkroast.training.records import recording
     from darkroast.training.solver import run_of
 
@@ -117,6 +118,9 @@ def _solve(solver: "Solver", *, tensorboard: bool = False) -> None:
     if not run.loop.ranks.leads or solver.iteration >= settings.max_iter > 0:
         solver.solve()
         return
+
+    if isinstance(run.job, DarknetJob) and run.job.dataset:
+        output.say(run.job.dataset.summary)
 
     def note_files(event: events.Event) -> None:
         if isinstance(event, events.Saved):

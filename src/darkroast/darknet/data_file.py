@@ -1,23 +1,26 @@
 """The `.data` file, which names a project's lists, class names and folders."""
 
 import os
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from darkroast import files
 from darkroast.darknet.text import Section, parse_sections
+from darkroast.data.folders import locate
+from darkroast.data.layouts import Layout, file_layout, folder_layout, of_splits, unwrapped
 from darkroast.data.names import read_names
-from darkroast.data.samples import coco_names, is_picture_list
+from darkroast.data.samples import is_picture_list
 from darkroast.errors import Error
 
 
 @dataclass(frozen=True)
 class DataFile:
     path: str
-    train: str | None = None
-    valid: str | None = None
+    layout: Layout
     classes: int | None = None
     names_path: str | None = None
     labels_path: str | None = None  # a classifier's words in paths, where they are not its names
+    difficult: str | None = None  # for each validation picture, one whose boxes are not scored
     backup: str = "backup"
     results: str = "results"
     protocol: str = "voc"  # of the files that Darknet's `valid` writes
@@ -26,45 +29,39 @@ class DataFile:
     save_last_every: int | None = None
 
     def names(self, classes: int = 0) -> list[str] | None:
-        if path := self.names_path or self.labels_path:
-            return read_names(path, classes)
-        coco = next(
-            (path for path in (self.train, self.valid) if path and path.lower().endswith(".json")),
-            None,
-        )
-        return coco_names(coco) if coco else None
+        path = self.names_path or self.labels_path
+        return read_names(path, classes) if path else self.layout.names
 
-    def labels(self) -> list[str]:
-        if path := self.labels_path or self.names_path:
-            return read_names(path)
-        if self.train and os.path.isdir(self.train):
-            return sorted(
-                entry.name
-                for entry in os.scandir(self.train)
-                if entry.is_dir() and entry.name[0] != "."
-            )
+    def needed(self, split: str) -> tuple[str, ...]:
+        if split in self.layout.splits:
+            return self.layout.splits[split]
+        if self.layout.is_export:
+            raise Error(f"has no {split} split", where=self.path, hint="export it with one")
         raise Error(
-            "names no labels", where=self.path, hint="add labels=FILE, with one class on each line"
+            f"has no {split}=", where=self.path, hint=f"add {split}=FILE, a list of pictures"
         )
-
-    def needed(self, key: str) -> str:
-        path: str | None = getattr(self, key)
-        if path is None:
-            raise Error(
-                f"has no {key}=", where=self.path, hint=f"add {key}=FILE, a list of pictures"
-            )
-        return path
 
 
 def read_data_file(source: files.PathLike) -> DataFile:
-    """A picture list, a folder or a COCO file stands for a data file that names only it."""
+    """A dataset in any other form stands for the data file that would name its parts."""
     path = os.fspath(source)
-    if (
-        os.path.isdir(path)
-        or path.lower().endswith(".json")
-        or is_picture_list(text := files.read_text(path))
-    ):
-        return DataFile(path, train=path, valid=path)
+    if os.path.isdir(path):
+        folder = unwrapped(path)
+        if len(own := folder.ending(".data")) == 1:
+            with suppress(Error):
+                data = _parse(files.read_text(own[0]), own[0], is_export=True)
+                parts = [part for parts in data.layout.splits.values() for part in parts]
+                if parts and all(map(os.path.exists, parts)):
+                    return data
+        return DataFile(path, folder_layout(folder))
+    if layout := file_layout(path):
+        return DataFile(path, layout)
+    if is_picture_list(text := files.read_text(path)):
+        return DataFile(path, of_splits("a list", {"train": [path]}))
+    return _parse(text, path, is_export=False)
+
+
+def _parse(text: str, path: str, *, is_export: bool) -> DataFile:
     section, *others = parse_sections(text, path)
     if others:
         raise Error(
@@ -72,14 +69,22 @@ def read_data_file(source: files.PathLike) -> DataFile:
             where=others[0].place,
             hint="check the order of the arguments",
         )
-    section.unsupported("difficult", "map", "leaves")
+
+    def located(*keys: str) -> str | None:
+        written = next(filter(None, map(section.written_path, keys)), None)
+        return locate(written, path, is_export=is_export) if written else None
+
+    section.unsupported("map", "leaves")
+    # CVAT writes a line for each subset, under the subset's own name.
+    lists = {"train": located("train"), "valid": located("valid", "validation", "val")}
+    layout = Layout(os.path.basename(path), {s: (p,) for s, p in lists.items() if p})
     data = DataFile(
         path,
-        train=section.path("train"),
-        valid=section.path("valid"),
+        replace(layout, is_export=is_export, has_unused_test=bool(located("test"))),
         classes=section.int("classes", 0, least=0) or None,
-        names_path=section.path("names"),
-        labels_path=section.path("labels"),
+        names_path=located("names"),
+        labels_path=located("labels"),
+        difficult=located("difficult"),
         backup=_folder(section, "backup"),
         results=_folder(section, "results"),
         protocol=section.text("eval") or "voc",
@@ -87,6 +92,8 @@ def read_data_file(source: files.PathLike) -> DataFile:
         save_every=section.int("saveweights", 0, least=0) or None,
         save_last_every=section.int("savelast", 0, least=0) or None,
     )
+    if is_export and list(layout.splits) == ["train"]:
+        data = replace(data, layout=replace(of_splits(layout.kind, layout.splits), is_export=True))
     section.report()
     return data
 

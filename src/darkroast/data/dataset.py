@@ -22,6 +22,7 @@ class Dataset:
     names: Sequence[str]
     is_detection: bool
     findings: Findings
+    summary: str = ""  # what was found, in a line
 
     def class_counts(self, split: str) -> Array:
         """The count of each class's boxes, or of its pictures."""

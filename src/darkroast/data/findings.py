@@ -1,4 +1,4 @@
-"""What is wrong with a dataset, gathered by kind so that all of it is told at once."""
+"""What is wrong with a dataset, sorted by kind so that all of it is told at once."""
 
 from dataclasses import dataclass, field
 
@@ -22,7 +22,7 @@ MISSING_LABELS = Kind(
 )
 NO_LABELS = Kind(
     "no labels at all",
-    "put each picture's .txt beside it or in labels/, or its .xml in Annotations/",
+    "put each picture's .txt beside it or in labels/, or its .xml in annotations/",
     True,
 )
 NO_PICTURES = Kind("no pictures", "list one picture on each line", True)
@@ -51,9 +51,22 @@ ROTATED_PICTURE = Kind(
     "they are used upright; labels drawn on the unrotated pixels will be misplaced",
 )
 NO_CLASS_IN_PATH = Kind(
-    "paths that name no class", "put each picture's class name in its folder or file name", True
+    "paths that name no class",
+    "put one of the classes' names in each picture's folder or file name",
+    True,
 )
-MISMATCH = Kind("files that disagree", "make the cfg, the data file and the names agree", True)
+WRONG_SIZE = Kind(
+    "labels for another size of picture",
+    "the boxes are stretched to fit, which is right if the picture was resized after labelling",
+)
+RIVAL_LABELS = Kind("pictures with two different label files", "remove the one that is out of date")
+STRAY_BOX = Kind("boxes of no listed picture", "they are left out; add their pictures to images")
+MISMATCH = Kind(
+    "files that disagree",
+    "make the cfg, the data file and the names agree; given a model's own names, the data's "
+    "classes are matched to them",
+    True,
+)
 ALREADY_TRAINED = Kind(
     "weights trained past max_batches",
     "--weights starts again at iteration 0; --resume would have nothing to do",

@@ -58,11 +58,16 @@ def drop_unreadable(
             fingerprint, size, rotated = result
             if rotated and len(sample.boxes):
                 findings.add(found.ROTATED_PICTURE, sample.listed, sample.picture)
+            if sample.size not in ((0, 0), size) and len(sample.boxes):
+                detail = "{} is {}x{}, but its labels say {}x{}".format(
+                    sample.picture, *size, *sample.size
+                )
+                findings.add(found.WRONG_SIZE, sample.listed, detail)
             home, twin = first_seen.setdefault(fingerprint, (index, sample))
             if twin is not sample:
                 kind = found.DUPLICATE_PICTURE if home == index else found.SHARED_PICTURE
                 findings.add(kind, sample.listed, f"{sample.picture} is also at {twin.listed}")
-            kept[index].append(replace(sample, size=size))
+            kept[index].append(replace(sample, size=size, fingerprint=fingerprint))
         if samples and not kept[index]:
             findings.add(found.NO_PICTURES, samples[0].listed, "none can be read")
     return kept

@@ -80,7 +80,7 @@ class PictureLoader(Stream[Any]):
         self._producer = Producer(planner, decoder, packs)
         self._shard, self._device, self._served = shard, device, 0
         self._workers: Workers[Produced] | None = None
-        self._held_pixels: Tensor | None = None
+        self._held_pixels: Any = None
         self._reported: set[str] = set()
 
     def __next__(self) -> tuple[Tensor, Array]:

@@ -11,7 +11,7 @@ def read_names(path: files.PathLike, classes: int = 0) -> list[str]:
     """One name on each line. Blank lines count as classes only if there are too few without
     them.
     """
-    lines = [line.strip() for line in files.read_text(path, 2**26, shown=True).rstrip().split("\n")]
+    lines = [line.strip() for line in files.read_text(path, shown=True).rstrip().split("\n")]
     names = [line for line in lines if line]
     return names if len(names) >= classes or not names else lines
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from darkroast import files
-from darkroast.data.samples import unlabelled
+from darkroast.data.detection_sets import unlabelled
 from darkroast.detection.scoring import EvalImage, rank
 from darkroast.errors import Error
 from darkroast.graph.core import Array, Graph

@@ -13,7 +13,6 @@ from darkroast.caffe.solver_file import SolverFile
 from darkroast.caffe.text import is_solver
 from darkroast.darknet.data_file import DataFile, read_data_file
 from darkroast.darknet.definition import DarknetDefinition, looks_like_cfg
-from darkroast.data.dataset import Dataset
 from darkroast.data.shard import Shard
 from darkroast.engines import EngineOptions
 from darkroast.engines.choice import checked
@@ -24,7 +23,7 @@ from darkroast.graph.weights import Weights
 from darkroast.network.definition import Definition
 from darkroast.network.loading import read_definition
 from darkroast.network.session import Session
-from darkroast.projects.check import read_dataset, splits_of
+from darkroast.projects.reading import read_training
 from darkroast.solver.loop import Loop
 from darkroast.solver.optimiser import Optimiser
 from darkroast.solver.ranks import Ranks
@@ -198,12 +197,7 @@ def _darknet_job(
         settings = replace(
             solver.settings, iter_size=passes, closing_pass=False, test_after_train=True
         )
-    dataset: Dataset | None = None
-    if data_file:
-        data_file.needed("train")
-        dataset = read_dataset(data_file, session, splits_of(data_file), open_pictures=True)
-        dataset.findings.report()
-        session.pictures.names = dataset.names
+    dataset = read_training(data_file, session) if data_file else None
     if dataset and "valid" in dataset.splits and not solver:
         epoch = len(dataset.splits["train"]) / (
             definition.rows_per_pass * settings.iter_size * session.shard.world

@@ -43,7 +43,7 @@ class DarknetJob(Job):
         super().__init__(session, max_iter=settings.max_iter, precision=precision)
         self.definition = cast(DarknetDefinition, session.definition)
         self._box_capacity = 24
-        self._dataset = data if isinstance(data, Dataset) else None
+        self.dataset = data if isinstance(data, Dataset) else None
         self._stream: Stream[Any] | None = None
         if isinstance(data, Dataset):
             self._stream = PictureLoader(
@@ -92,7 +92,7 @@ class DarknetJob(Job):
         if not isinstance(batch, tuple | list) or len(batch) != 2:
             raise Error(f"a batch is a {type(batch).__name__}, but a pair (input, truth) is needed")
         x, truth = batch
-        if not self._dataset:
+        if not self.dataset:
             x, truth = self.session.inputs_from(x)[INPUT], np.asarray(truth, np.float32)
         graph = self.session.graph_for({INPUT: tuple(x.shape)}, training=True, deltas=True)
         self.seen += self.definition.rows_per_pass
@@ -147,12 +147,12 @@ class DarknetJob(Job):
         return Objective(torch.stack(costs).mean() / shape[0], roots)
 
     def test(self, iteration: int) -> events.Tested:
-        if not self.test_sessions or not self._dataset:
+        if not self.test_sessions or not self.dataset:
             return events.Tested(iteration, [], [])
-        samples, states = self._dataset.splits["valid"], self.session.states
+        samples, states = self.dataset.splits["valid"], self.session.states
         self.session.states = {}
         try:
-            if self._dataset.is_detection:
+            if self.dataset.is_detection:
                 scores = {"map": score_detector(self.session, samples).map}
             else:
                 scores = score_classifier(self.session, samples)

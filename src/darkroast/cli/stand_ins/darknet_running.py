@@ -1,7 +1,6 @@
 """`detector test`, `detector demo` and `classifier predict`."""
 
 import json
-import os
 import sys
 import time
 from argparse import Namespace
@@ -14,7 +13,7 @@ import numpy as np
 from darkroast import files
 from darkroast.cli import REFUSED, output
 from darkroast.darknet.data_file import DataFile, read_data_file
-from darkroast.data.labels import label_paths
+from darkroast.data.label_search import darknet_label_path
 from darkroast.detection.boxes import from_corners
 from darkroast.errors import Error
 from darkroast.images.drawing import save_picture
@@ -119,7 +118,7 @@ def test(arguments: Namespace) -> None:
         if arguments.save_labels:
             best = {tuple(box): label for label, _, box, _ in rows[::-1]}
             files.write_text(
-                _label_target(path),
+                darknet_label_path(path),
                 "".join(
                     f"{label} {' '.join(f'{v:.4f}' for v in box)}\n" for box, label in best.items()
                 ),
@@ -130,16 +129,6 @@ def test(arguments: Namespace) -> None:
         files.write_text(arguments.out, json.dumps(frames, indent=1, ensure_ascii=False) + "\n")
     if not is_clean:
         sys.exit(REFUSED)
-
-
-def _label_target(picture: str) -> str:
-    """Beside the picture, except in the VOC and COCO layouts, where Darknet writes to `labels`."""
-    beside, in_labels, *_ = label_paths(picture)
-    folder = os.path.dirname(picture).replace("\\", "/")
-    is_sorted = "JPEGImages" in folder.split("/") or folder.endswith(
-        tuple(f"images/{s}{y}" for s in ("train", "val") for y in (2014, 2017))
-    )
-    return in_labels if is_sorted else beside
 
 
 def demo(arguments: Namespace) -> None:

@@ -11,7 +11,7 @@ from darkroast.errors import one_of
 
 def mean_average_precision(arguments: Namespace) -> None:
     from darkroast.evaluation.scores import score_detector
-    from darkroast.projects.check import read_validation
+    from darkroast.projects.reading import read_validation
 
     _, session = open_project(arguments)
     dataset, threshold = read_validation(arguments.data, session), arguments.thresh
@@ -69,7 +69,7 @@ def print_map(value: float, overlap: float = 0.5) -> None:
 
 
 def valid(arguments: Namespace) -> None:
-    from darkroast.data.samples import unlabelled
+    from darkroast.data.detection_sets import unlabelled
     from darkroast.evaluation.scores import eval_images
     from darkroast.evaluation.submissions import write_coco, write_voc
     from darkroast.network.pictures import class_count
@@ -77,7 +77,7 @@ def valid(arguments: Namespace) -> None:
     data, session = open_project(arguments)
     protocol, samples, classes = (
         one_of("eval", data.protocol, ("voc", "coco")),
-        unlabelled(data.needed("valid")),
+        unlabelled(*data.needed("valid")),
         class_count(session),
     )
     results = zip(
@@ -96,7 +96,7 @@ def valid(arguments: Namespace) -> None:
 
 def classifier_valid(arguments: Namespace) -> None:
     from darkroast.evaluation.scores import label_ranks
-    from darkroast.projects.check import read_validation
+    from darkroast.projects.reading import read_validation
 
     data, session = open_project(arguments)
     top, firsts, near = data.top or 1, 0, 0

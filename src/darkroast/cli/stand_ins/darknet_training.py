@@ -90,7 +90,7 @@ def train(arguments: Namespace) -> None:
 
 def calc_anchors(arguments: Namespace) -> None:
     from darkroast.projects.anchors import find_anchors
-    from darkroast.projects.check import read_dataset
+    from darkroast.projects.reading import read_dataset
 
     if min(arguments.width, arguments.height) < 1:
         raise Error("calc_anchors needs the network's size", hint="pass -width and -height")

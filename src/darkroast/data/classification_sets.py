@@ -1,0 +1,73 @@
+"""Reading pictures whose class is in their path."""
+
+import os
+import re
+from collections.abc import Sequence
+
+from darkroast.data import findings as found
+from darkroast.data.classes import Classes, NameIndex
+from darkroast.data.findings import Findings
+from darkroast.data.folders import LABEL_FOLDERS, PICTURE_FOLDERS, Folder, split_of
+from darkroast.data.layouts import Layout, is_annotation_file
+from darkroast.data.samples import NO_BOXES, Sample, listed_pictures
+from darkroast.errors import Error
+
+# A word ends where letters do, or digits do: "bus" is one in "bus1", and "1" is none in "bus1".
+_WORD = r"(?<![^\W\d_])(?!(?<=\d)\d)({})(?![^\W\d_])(?!(?<=\d)\d)"
+
+
+def class_folders(paths: Sequence[str]) -> list[str]:
+    names = {name for path in paths for name in Folder(path).folders}
+    is_other = all(name.lower() in PICTURE_FOLDERS + LABEL_FOLDERS for name in names)
+    return [] if is_other else sorted(names)
+
+
+class _PathReader:
+    """Finds the word of a path that names its class."""
+
+    def __init__(self, words: Sequence[str]) -> None:
+        self._indices = {word: index for index, word in enumerate(words) if word}
+        any_word = "|".join(map(re.escape, sorted(self._indices, key=len, reverse=True))) or "(?!)"
+        self._whole, self._part = re.compile(_WORD.format(any_word)), re.compile(any_word)
+
+    def __call__(self, picture: str) -> int | None:
+        """Its folder, else a whole word from the file's name upwards, else a part of a word."""
+        *folders, name = re.split(r"[\\/]", picture)
+        if folders and folders[-1] in self._indices and not split_of(folders[-1]):
+            return self._indices[folders[-1]]
+        # A folder that names several classes, as "cats_vs_dogs" does, names none.
+        above = [self._whole.findall(folder) for folder in reversed(folders)]
+        for matches in (
+            self._whole.findall(name),
+            *(words for words in above if len(set(words)) == 1),
+            self._part.findall(picture),
+        ):
+            if matches:
+                return self._indices[matches[-1]]
+        return None
+
+
+def read_classification_set(
+    layout: Layout, split: str, words: Sequence[str], classes: Classes, findings: Findings
+) -> list[Sample]:
+    """`words` stand in paths for the classes, in order. The labels are numbers of `Classes.use`."""
+    samples, in_path, index = [], _PathReader(words), NameIndex(words)
+    for path in layout.splits[split]:
+        if is_annotation_file(path):
+            raise Error(
+                "holds boxes, but the network is a classifier",
+                where=path,
+                hint="give a folder for each class, or a .data file with labels=",
+            )
+        folders = {name: index.get(name) for name in class_folders([path])}
+        is_sorted = any(label is not None and not split_of(n) for n, label in folders.items())
+        for picture, where in listed_pictures(path, findings, is_export=layout.is_export):
+            folder, below, _ = picture.removeprefix(path).lstrip(os.sep).partition(os.sep)
+            label = folders.get(folder) if is_sorted and below else in_path(picture)
+            if label is None:
+                findings.add(found.NO_CLASS_IN_PATH, where, picture)
+            else:
+                samples.append(Sample(picture, where, NO_BOXES, classes.use(label, where)))
+        if not samples:
+            findings.add(found.NO_PICTURES, path)
+    return samples

@@ -1,0 +1,80 @@
+"""Finding a picture's label file, and the class names that go with it."""
+
+import os
+import re
+from collections.abc import Iterator
+from functools import cache
+
+from darkroast.data.folders import LABEL_FOLDERS, PICTURE_FOLDERS, Folder, parent_of, split_of
+
+_SUFFIXES = (".txt", ".xml", ".json")
+_NAMES_FILES = ("classes.txt", "_darknet.labels", "obj.names", "labelmap.txt", "data.yaml")
+_SORTED_AWAY = re.compile(
+    r"(?<![^\\/])(JPEGImages|images(?=[\\/](train|val)201[47][\\/]))(?=[\\/])"
+)
+
+
+def darknet_label_path(picture: str) -> str:
+    """Beside the picture, except in the VOC and COCO layouts, where it is in `labels`."""
+    return _SORTED_AWAY.sub("labels", os.path.splitext(picture)[0], count=1) + ".txt"
+
+
+class LabelSearch:
+    """It looks at each folder once."""
+
+    def __init__(self, *, prefers_label_folder: bool = False) -> None:
+        self._prefers_label_folder = prefers_label_folder
+        self._folder = cache(Folder)
+        self._label_folders = cache(self._find_label_folders)
+
+    def label_files(self, picture: str) -> list[str]:
+        """Those of the first kind that the picture has, the one to be read first."""
+        home, name = os.path.split(os.path.splitext(picture)[0])
+        for suffix in _SUFFIXES:
+            found = (folder.file(name + suffix) for folder in self._label_folders(home))
+            if paths := list(filter(None, found)):
+                return paths
+        return []
+
+    def _find_label_folders(self, home: str) -> list[Folder]:
+        beside, others = [self._folder(home)], list(self._away_from(home))
+        if self._prefers_label_folder or _SORTED_AWAY.search(os.path.abspath(home) + os.sep):
+            return others + beside
+        return beside + others
+
+    def _away_from(self, home: str) -> Iterator[Folder]:
+        """For `a/images/b`: `a/images/b/labels`, `a/images/labels/b`, `a/labels/b` and so on."""
+        base, below = home, list[str]()
+        while True:
+            routes = [below]
+            if below and below[0].lower() in PICTURE_FOLDERS:
+                routes.append(below[1:])
+            for top in filter(None, map(self._folder(base).folder, LABEL_FOLDERS)):
+                yield from filter(None, (self._follow(top, route) for route in routes))
+                # Pictures that are sorted into splits may share one folder of labels.
+                is_sorted = len(routes[-1]) == 1 and split_of(routes[-1][0])
+                if is_sorted and not any(map(split_of, self._folder(top).folders)):
+                    yield self._folder(top)
+            if not (name := os.path.basename(os.path.abspath(base))):
+                return
+            base, below = parent_of(base), [name, *below]
+
+    def _follow(self, top: str, route: list[str]) -> Folder | None:
+        path: str | None = top
+        for name in route:
+            path = path and self._folder(path).folder(name)
+        return self._folder(path) if path else None
+
+    def names_file(self, *homes: str) -> str | None:
+        """In one of these folders, or above the folders of pictures, labels and splits."""
+        for home in homes:
+            while True:
+                folder = self._folder(home)
+                listed = folder.ending(".names")
+                if found := folder.file(*_NAMES_FILES) or (len(listed) == 1 and listed[0]):
+                    return found
+                name = os.path.basename(os.path.abspath(home)).lower()
+                if not (split_of(name) or name in PICTURE_FOLDERS + LABEL_FOLDERS):
+                    break
+                home = parent_of(home)
+        return None

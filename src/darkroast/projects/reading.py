@@ -1,0 +1,219 @@
+"""Reading a project's data, with its classes numbered as its network's are."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from darkroast import files
+from darkroast.darknet.data_file import DataFile, read_data_file
+from darkroast.darknet.definition import DarknetDefinition
+from darkroast.darknet.settings import warn_of_idle_keys
+from darkroast.data import findings as found
+from darkroast.data.classes import Classes
+from darkroast.data.classification_sets import class_folders, read_classification_set
+from darkroast.data.dataset import Dataset
+from darkroast.data.detection_sets import DetectionReader
+from darkroast.data.findings import Findings
+from darkroast.data.folders import locate
+from darkroast.data.inspection import drop_unreadable
+from darkroast.data.label_search import darknet_label_path
+from darkroast.data.labels import BoxList
+from darkroast.data.names import read_names
+from darkroast.data.samples import Sample
+from darkroast.engines.cores import usable_cores
+from darkroast.errors import Error, warn
+from darkroast.graph.core import Array
+from darkroast.network import pictures
+from darkroast.network.session import Session
+
+
+@dataclass(frozen=True)
+class _Request:
+    data: DataFile
+    splits: Sequence[str]
+    count: int  # the network's classes, or 0
+    model: Sequence[str] | None  # their names
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """Samples whose classes are still the numbers of `Classes.use`."""
+
+    sets: list[list[Sample]]
+    classes: Classes
+    findings: Findings
+    labels: str  # their kind, in words
+    is_detection: bool = True
+
+
+def read_dataset(
+    data: DataFile, session: Session | None, splits: Sequence[str], *, open_pictures: bool
+) -> Dataset:
+    """Without a network, the data alone says what it holds."""
+    for split in splits:
+        data.needed(split)
+    count = pictures.class_count(session) if session else data.classes or 0
+    model = session.pictures.names if session else None
+    request = _Request(data, splits, count, model)
+    is_detection = pictures.is_detector(session) if session else not data.labels_path
+    reading = _read_boxes(request) if is_detection else _read_paths(request)
+    if not session and not reading.labels and len(_class_folders(data)) > 1:
+        reading = _read_paths(request)
+    findings = reading.findings
+    names, numbers = reading.classes.settle(model, count, findings)
+    _check_counts(request, reading, names)
+    table = np.array(numbers, np.float32)
+    sets = [[*filter(None, (_numbered(s, table) for s in samples))] for samples in reading.sets]
+    if open_pictures:
+        sets = drop_unreadable(sets, findings, min(usable_cores(), 8))
+    count = count or max(len(names), max(numbers, default=-1) + 1)
+    by_split = dict(zip(splits, sets))
+    return Dataset(
+        by_split,
+        [*names, *map(str, range(len(names), count))][:count],
+        reading.is_detection,
+        findings,
+        _summary(request, reading, by_split, bool(names)),
+    )
+
+
+def _own_names(request: _Request) -> Classes:
+    data = request.data
+    if request.model and data.names_path and not os.path.exists(data.names_path):
+        return Classes(None, None)  # the model's will do
+    names = data.names(data.classes or request.count)
+    origin = data.names_path or data.labels_path or data.path
+    return Classes(names, None if names is None else origin)
+
+
+def _read_boxes(request: _Request) -> _Reading:
+    layout, classes, findings = request.data.layout, _own_names(request), Findings()
+    reader, sets = DetectionReader(layout, classes, 0 if request.model else request.count), {}
+    # Names that come from the labels are numbered alike whichever split is asked for.
+    needs_all = layout.is_split and not classes.is_whole and not request.model
+    for split in sorted(layout.splits):
+        if split in request.splits:
+            sets[split] = reader.read(split, findings)
+        elif needs_all:
+            with suppress(Error):
+                reader.read(split, Findings())
+    if request.data.difficult and "valid" in sets:
+        sets["valid"] = _with_difficult(sets["valid"], request.data.difficult, classes, findings)
+    labels = " and ".join(reader.formats) + " labels" if reader.formats else ""
+    return _Reading([sets[split] for split in request.splits], classes, findings, labels)
+
+
+def _with_difficult(
+    samples: list[Sample], listing: str, classes: Classes, findings: Findings
+) -> list[Sample]:
+    lines = [line for _, line in files.numbered_lines(files.read_text(listing))]
+    if len(lines) != len(samples):
+        findings.add(found.MISMATCH, listing, f"{len(lines)} lines for {len(samples)} pictures")
+        return samples
+    joined = []
+    for sample, line in zip(samples, lines):
+        boxes = BoxList(classes, findings)
+        if os.path.exists(path := locate(darknet_label_path(line), listing)):
+            boxes.add_darknet(path, range(len(classes.names)))
+        difficult = boxes.array()
+        difficult[:, 5] = 1
+        joined.append(replace(sample, boxes=np.vstack([sample.boxes, difficult])))
+    return joined
+
+
+def _class_folders(data: DataFile) -> list[str]:
+    splits = data.layout.splits
+    return class_folders(splits.get("train") or splits["valid"])
+
+
+def _read_paths(request: _Request) -> _Reading:
+    data, classes, findings = request.data, _own_names(request), Findings()
+    words: Sequence[str] = read_names(data.labels_path) if data.labels_path else classes.names
+    if not request.model or list(request.model) == classes.names:
+        words = words[: request.count or None]
+    if not words and request.model:
+        words = request.model
+    elif not words and (words := _class_folders(data)):
+        classes = Classes(words, None)
+    if not words:
+        raise Error(
+            "names no labels",
+            where=data.path,
+            hint="give a folder for each class, or add labels=FILE, with one class on each line",
+        )
+    sets = [
+        read_classification_set(data.layout, split, words, classes, findings)
+        for split in request.splits
+    ]
+    return _Reading(sets, classes, findings, "classes in their paths", is_detection=False)
+
+
+def _numbered(sample: Sample, table: Array) -> Sample | None:
+    if sample.label >= 0:
+        return replace(sample, label=int(table[sample.label])) if table[sample.label] >= 0 else None
+    boxes = sample.boxes.copy()
+    boxes[:, 4] = table[boxes[:, 4].astype(int)]
+    return replace(sample, boxes=boxes[boxes[:, 4] >= 0])
+
+
+def _check_counts(request: _Request, reading: _Reading, names: Sequence[str]) -> None:
+    data, count, classes = request.data, request.count, reading.classes
+    is_matched = request.model and classes.names and classes.names != list(request.model)
+    if data.classes and data.classes != count and not is_matched:
+        detail = f"classes={data.classes}, but the network has {count}"
+        reading.findings.add(found.MISMATCH, data.path, detail)
+    if names and len(names) < count:
+        detail, where = f"{len(names)} names for {count} classes", classes.origin or data.path
+        if reading.is_detection or classes.origin:
+            reading.findings.add(found.MISMATCH, where, detail)
+        else:
+            warn(f"its folders give {detail}", where=where, hint="give the model's names")
+
+
+def _summary(
+    request: _Request, reading: _Reading, sets: dict[str, list[Sample]], has_names: bool
+) -> str:
+    layout, classes = request.data.layout, reading.classes
+    words = {"train": "training ", "valid": "test " if layout.validates_on_test else "validation "}
+    counts = [f"{len(own)} {words[split] * layout.is_split}" for split, own in sets.items()]
+    parts = [
+        f"found {layout.kind}: {'and '.join(counts)}pictures with {reading.labels or 'no labels'}"
+    ]
+    if classes.origin or (has_names and not request.model):
+        source = classes.origin or ("the labels" if reading.is_detection else "the folders")
+        is_matched = request.model and classes.names != list(request.model)
+        parts.append(f"names from {source}" + ", matched to the model's" * bool(is_matched))
+    if not layout.is_split:
+        parts.append("no split")
+    if layout.has_unused_test:
+        parts.append("the test split is left alone")
+    return "; ".join(parts)
+
+
+def splits_of(data: DataFile) -> list[str]:
+    """Training data, and validation data where it is something else."""
+    return sorted(data.layout.splits) if data.layout.is_split and data.layout.splits else ["train"]
+
+
+def read_training(data: DataFile, session: Session) -> Dataset:
+    """The data for a run, checked. The network takes its names."""
+    data.needed("train")
+    dataset = read_dataset(data, session, splits_of(data), open_pictures=True)
+    dataset.findings.report()
+    session.pictures.names = dataset.names
+    if isinstance(session.definition, DarknetDefinition):
+        warn_of_idle_keys(session.definition.net, is_detector=dataset.is_detection)
+    return dataset
+
+
+def read_validation(source: files.PathLike | DataFile, session: Session) -> Dataset:
+    """The pictures to score on. A score on part of them would mislead, so none may be missing."""
+    data = source if isinstance(source, DataFile) else read_data_file(source)
+    dataset = read_dataset(data, session, ["valid"], open_pictures=False)
+    for kind in dataset.findings.keys() & {found.MISSING_PICTURE, found.UNREADABLE_PICTURE}:
+        raise Error(dataset.findings.describe(kind), hint="correct the list")
+    dataset.findings.report()
+    return dataset
