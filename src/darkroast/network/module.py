@@ -9,11 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from darkroast import files
+from darkroast.engines import EngineOptions
 from darkroast.engines.pytorch.interpreter import Interpreter
 from darkroast.engines.pytorch.runner import to_array
 from darkroast.errors import Error
 from darkroast.graph.core import Array, Graph
 from darkroast.graph.weights import Weights
+from darkroast.network.definition import Definition
 from darkroast.network.session import Session
 from darkroast.passes.pipelines import for_training
 from darkroast.passes.structure import select
@@ -29,13 +31,12 @@ class Module(nn.Module):
 
     def __init__(self, session: Session) -> None:
         super().__init__()
-        # This session only builds graphs: the values are the module's own.
-        self._session = Session(session.definition, Weights(0), session.options)
+        self._start(session.definition)
         self._attributes = _attribute_names(session.graph)
-        self._interpreters = lru_cache(16)(_compile)
         self._states: dict[str, Tensor] = {}
+        device = session.options.device if session.options.engine == "torch" else "cpu"
         for key, param in session.graph.params.items():
-            tensor = torch.tensor(session.weights[key], device=session.options.device)
+            tensor = torch.tensor(session.weights[key], device=device)
             if param.is_statistic:
                 self.register_buffer(self._attributes[key], tensor)
             else:
@@ -43,6 +44,23 @@ class Module(nn.Module):
                     self._attributes[key], nn.Parameter(tensor, param.frozen_until != math.inf)
                 )
         self.eval()
+
+    def _start(self, definition: Definition) -> None:
+        # This session only builds graphs: the values are the module's own.
+        self._session = Session(definition, Weights(0), EngineOptions())
+        self._interpreters = lru_cache(16)(_compile)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Graphs hold functions, so the definition is stored, and they are built again."""
+        return {
+            **super().__getstate__(),
+            "_session": self._session.definition,
+            "_interpreters": None,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._start(state["_session"])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Module":
         twin = Module(self._session)
