@@ -1,7 +1,7 @@
 """From a head's output to boxes and scores, as graph nodes: for the CPU, the GPU and exports."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -32,10 +32,26 @@ class _Rows:
     decode: Callable[[Value, Value], Decoded]
 
 
-def decode_all(net: Builder, heads: Sequence[BoxHead]) -> Decoded:
-    """Every prediction of every head, as (N, rows, ...)."""
-    tables = [_rows(net, head) for head in heads]
-    return _join([table.decode(table.values, table.priors) for table in tables], axis=1)
+def decode_all(net: Builder, heads: Sequence[BoxHead], threshold: Value | None = None) -> Decoded:
+    """Every prediction of every head, as (N, rows, ...).
+
+    With a `threshold`, no score passes it in a row that `decode_candidates` would leave out.
+    """
+    parts = []
+    for head in heads:
+        table = _rows(net, head)
+        part = table.decode(table.values, table.priors)
+        # Where the head squashes the classes, a score is at most the objectness anyway.
+        is_implied = isinstance(head, YoloHead) and not head.new_coords
+        if threshold and _needs_objectness(head) and not is_implied:
+            part = replace(part, scores=part.scores * emit.cast(part.objectness > threshold))
+        parts.append(part)
+    return _join(parts, axis=1)
+
+
+def _needs_objectness(head: BoxHead) -> bool:
+    """Other heads' class scores may exceed 1, so there a low objectness rules nothing out."""
+    return isinstance(head, YoloHead) or (isinstance(head, RegionHead) and bool(head.tree))
 
 
 def decode_candidates(
@@ -47,10 +63,10 @@ def decode_candidates(
         table = _rows(net, head)
         _, count, entries = table.values.shape
         flat = emit.reshape(table.values, -1, entries)
-        # Unsquashed class scores may exceed 1, so there a low objectness rules nothing out.
-        is_bounded = isinstance(head, YoloHead) or (isinstance(head, RegionHead) and head.tree)
         objectness = emit.gather(flat, table.objectness_entry, axis=1)
-        found = emit.indices_where(objectness > (threshold if is_bounded else emit.LOWEST))
+        found = emit.indices_where(
+            objectness > (threshold if _needs_objectness(head) else emit.LOWEST)
+        )
         pictures.append(found / count)
         priors = emit.gather(table.priors, net.elementwise("Mod", found, count), axis=0)
         parts.append(table.decode(emit.gather(flat, found, axis=0), priors))

@@ -9,6 +9,7 @@ import numpy as np
 
 from darkroast.engines import EngineOptions, Runner
 from darkroast.engines.cores import usable_cores
+from darkroast.engines.forks import PerProcess
 from darkroast.errors import require
 from darkroast.graph.core import Array, Graph
 from darkroast.graph.weights import Weights
@@ -31,8 +32,11 @@ def import_openvino() -> ModuleType:
 def compile_openvino(graph: Graph, weights: Weights, options: EngineOptions) -> Runner:
     from darkroast.graph.serialise import to_onnx
 
-    graph = for_openvino(graph, weights, options.optimize)
-    return _Request(compile_model(to_onnx(graph).SerializeToString(), options.threads), graph)
+    def start() -> tuple[Any, list[Any]]:
+        model = to_onnx(for_openvino(graph, weights, options.optimize)).SerializeToString()
+        return compile_model(model, options.threads), []
+
+    return _Requests(PerProcess(start), graph)
 
 
 def compile_model(model: bytes, threads: int | None) -> Any:
@@ -46,13 +50,20 @@ def compile_model(model: bytes, threads: int | None) -> Any:
     return core.compile_model(core.read_model(model), "CPU", settings)
 
 
-class _Request:
-    def __init__(self, compiled: Any, graph: Graph) -> None:
-        self._request = compiled.create_infer_request()
+class _Requests:
+    """A request holds a run's memory, so callers in several threads each take an idle one."""
+
+    def __init__(self, model: PerProcess[tuple[Any, list[Any]]], graph: Graph) -> None:
+        self._model = model
         self._inputs, self._outputs = list(graph.inputs.values()), list(graph.outputs)
 
     def __call__(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
-        results = self._request.infer(
-            [np.asarray(feeds[name]) for name in self._inputs], share_inputs=True
-        )
-        return dict(zip(self._outputs, results.values()))
+        compiled, idle = self._model()
+        try:
+            request = idle.pop()
+        except IndexError:
+            request = compiled.create_infer_request()
+        inputs = [np.asarray(feeds[name]) for name in self._inputs]
+        results = dict(zip(self._outputs, request.infer(inputs, share_inputs=True).values()))
+        idle.append(request)
+        return results

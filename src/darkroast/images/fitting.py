@@ -11,11 +11,12 @@ from darkroast.images.reading import Pixels
 
 Fit: TypeAlias = Literal["stretch", "letterbox", "crop", "own"]
 Size: TypeAlias = tuple[int, int]  # width, height
+Taps: TypeAlias = tuple[Pixels, Pixels, Pixels]
 
 LETTERBOX_GREY = 0.5
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Preparation:
     """The input is (fitted pixels from 0 to 255 - mean) * scale."""
 
@@ -31,34 +32,47 @@ class Preparation:
         planes = self._fitted(pixels, size)
         if self.bgr and len(planes) >= 3:
             planes = planes[[2, 1, 0, *range(3, len(planes))]]
-        if self.mean is not None:
-            planes -= self.mean if self.mean[0].size == 1 else centre_crop(self.mean, size)
+        if (mean := self.mean_for(size)) is not None:
+            planes -= mean
         planes *= np.float32(self.scale)
         return planes
 
-    def _fitted(self, pixels: Pixels, size: Size) -> Pixels:
-        source = pixels.shape[1], pixels.shape[0]
-        width, height = size
+    def mean_for(self, size: Size) -> Pixels | None:
+        mean = self.mean
+        return mean if mean is None or mean[0].size == 1 else centre_crop(mean, size)
+
+    def placement(self, source: Size, size: Size) -> tuple[Size, tuple[int, int]]:
+        """The size that a picture is scaled to, and the input's left and top edges within that."""
+        if self.fit == "letterbox":
+            inner = letterbox_size(source, size)
+            return inner, (-((size[0] - inner[0]) // 2), -((size[1] - inner[1]) // 2))
+        cover = size
         if self.fit == "crop":
             # A mean picture tells the size that the training pictures were cropped from.
             if self.mean is not None and self.mean[0].size > 1:
                 cover = self.mean.shape[2], self.mean.shape[1]
             else:
                 cover = _covering(source, size)
-            return centre_crop(self._resized(pixels, cover), size).copy()
-        if self.fit == "letterbox":
-            inner_width, inner_height = inner = letterbox_size(source, size)
-            top, left = (height - inner_height) // 2, (width - inner_width) // 2
-            canvas = np.full((pixels.shape[2], height, width), LETTERBOX_GREY * 255, np.float32)
-            canvas[:, top : top + inner_height, left : left + inner_width] = self._resized(
-                pixels, inner
-            )
-            return canvas
-        return self._resized(pixels, size)
+        return cover, ((cover[0] - size[0]) // 2, (cover[1] - size[1]) // 2)
 
-    def _resized(self, pixels: Pixels, size: Size) -> Pixels:
-        planes = (self.resizer or resize)(pixels, size, aligned_corners=self.aligned_corners)
-        return planes if pixels.dtype == np.uint8 else planes * np.float32(255)
+    def _fitted(self, pixels: Pixels, size: Size) -> Pixels:
+        (width, height), aligned = size, self.aligned_corners
+        scaled, (left, top) = self.placement((pixels.shape[1], pixels.shape[0]), size)
+        if scaled[0] * scaled[1] > 4 * width * height:  # of a thin picture, only the middle is made
+            planes = _interpolate(
+                pixels,
+                taps(pixels.shape[0], scaled[1], aligned, range(top, top + height)),
+                taps(pixels.shape[1], scaled[0], aligned, range(left, left + width)),
+            )
+        else:
+            planes = (self.resizer or resize)(pixels, scaled, aligned_corners=aligned)
+        if pixels.dtype != np.uint8:
+            planes *= np.float32(255)
+        if self.fit != "letterbox":
+            return np.ascontiguousarray(centre_crop(planes, size))
+        canvas = np.full((len(planes), height, width), LETTERBOX_GREY * 255, np.float32)
+        canvas[:, -top : scaled[1] - top, -left : scaled[0] - left] = planes
+        return canvas
 
     def zoom(self, source: Size, size: Size) -> tuple[float, float]:
         """How much wider and higher the input is than the picture inside it."""
@@ -85,15 +99,17 @@ def centre_crop(planes: Pixels, size: Size) -> Pixels:
 
 
 @lru_cache(maxsize=64)
-def taps(source: int, target: int, aligned_corners: bool) -> tuple[Pixels, Pixels, Pixels]:
-    """For each target pixel: the two source pixels, and the second one's weight."""
+def taps(source: int, target: int, aligned_corners: bool, window: range | None = None) -> Taps:
+    """For each target pixel, or each in `window`: two source pixels, and the second's weight."""
+    window = window or range(target)
+    index = np.arange(window.start, window.stop).clip(0, target - 1)
     if not aligned_corners:
-        position = ((np.arange(target) + 0.5) * source / target - 0.5).clip(0, source - 1)
+        position = ((index + 0.5) * source / target - 0.5).clip(0, source - 1)
     else:
         # In float32, as Darknet, but the last pixel is exact: there its rounding blackens a row.
         step = np.float32(source - 1) / np.float32(max(target - 1, 1))
-        position = np.arange(target, dtype=np.float32) * step
-        position[-1] = source - 1
+        position = (index.astype(np.float32) * step).astype(np.float64).clip(0, source - 1)
+        position[index == target - 1] = source - 1
     first = position.astype(np.intp)
     return first, np.minimum(first + 1, source - 1), (position - first).astype(np.float32)
 
@@ -102,13 +118,20 @@ def resize(pixels: Pixels, size: Size, *, aligned_corners: bool) -> Pixels:
     """Bilinear, without antialiasing, from (H, W, C) to new (C, H, W) float32 in the same units."""
     if size == (pixels.shape[1], pixels.shape[0]):
         return pixels.transpose(2, 0, 1).astype(np.float32, order="C")
-    top, bottom, down = taps(pixels.shape[0], size[1], aligned_corners)
-    left, right, across = taps(pixels.shape[1], size[0], aligned_corners)
-    channels = pixels.shape[2]
+    rows, columns = (taps(pixels.shape[axis], size[1 - axis], aligned_corners) for axis in (0, 1))
+    return _interpolate(pixels, rows, columns)
+
+
+def _interpolate(pixels: Pixels, row_taps: Taps, column_taps: Taps) -> Pixels:
+    (top, bottom, down), (left, right, across) = row_taps, column_taps
+    size, channels = (len(left), len(top)), pixels.shape[2]
     flat, plane = pixels.reshape(len(pixels), -1), np.arange(channels)[:, None]
     # Picking before converting keeps the arithmetic to the target's size, not the source's.
+    rows = np.concatenate([top, bottom])
     columns = np.concatenate([left * channels + plane, right * channels + plane]).ravel()
-    corners = flat[np.concatenate([top, bottom])].take(columns, axis=1).astype(np.float32)
+    is_low = len(flat) < size[1]  # then its rows, which may be very long, are not repeated whole
+    picked = flat.take(columns, axis=1)[rows] if is_low else flat[rows].take(columns, axis=1)
+    corners = picked.astype(np.float32)
     upper, lower = corners.reshape(2, size[1], 2, channels, size[0])
     lower -= upper
     lower *= down[:, None, None, None]

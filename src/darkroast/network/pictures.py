@@ -1,51 +1,29 @@
 """Running a network on pictures: detection and classification."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import islice
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from darkroast.data.prefetch import map_ahead
-from darkroast.detection.boxes import from_corners, library, to_corners
-from darkroast.detection.decode import decode_candidates
 from darkroast.detection.hierarchy import absolute
-from darkroast.detection.nms import greedy_keep
+from darkroast.engines.cores import usable_cores
 from darkroast.errors import Error
 from darkroast.graph import emit
 from darkroast.graph.builder import Builder
 from darkroast.graph.core import Array, Graph
 from darkroast.graph.dims import describe, example
-from darkroast.graph.heads import BoxHead, CostHead, GridHead, RowsHead
-from darkroast.images.fitting import Size
+from darkroast.graph.heads import BoxHead, CostHead, RowsHead
 from darkroast.images.reading import Picture, read_picture
+from darkroast.network.batching import Batch, prepared_from, run_batches
+from darkroast.network.batching import Prepared as Prepared
+from darkroast.network.batching import picture_input as picture_input
 from darkroast.network.results import Classification, Detections
+from darkroast.network.selection import Criteria, Found, start_detecting
+from darkroast.network.selection import box_heads as box_heads
 from darkroast.network.session import Session
 
-_GPU_BATCH = 16
-_THRESHOLD = "detection threshold"
-
-
-@dataclass(frozen=True)
-class Prepared:
-    planes: Array
-    source: Size
-
-    @property
-    def size(self) -> Size:
-        return self.planes.shape[2], self.planes.shape[1]
-
-
-def picture_input(session: Session) -> tuple[str, tuple[int, ...]]:
-    name, shape = next(iter(session.definition.input_shapes.items()), ("", ()))
-    if len(shape) != 4:
-        raise Error(
-            f"takes {describe(shape)}, which is not a picture",
-            where=session.definition.path,
-            hint="use forward",
-        )
-    return name, shape
+_MOST_READERS = 8
 
 
 def prepare_picture(session: Session, picture: Picture) -> Prepared:
@@ -60,32 +38,23 @@ def prepare_picture(session: Session, picture: Picture) -> Prepared:
                 f"the mean is {describe(mean.shape)}, but the input is "
                 f"{describe((channels, height, width))}"
             )
-    return Prepared(preparation.apply(pixels, size), source)
+    return prepared_from(session, pixels, size)
+
+
+def reader_count(session: Session) -> int:
+    """How many threads should decode pictures. A network on the CPU needs the cores itself."""
+    return 1 if session.options.device == "cpu" else min(usable_cores(), _MOST_READERS)
 
 
 def prepare_all(session: Session, pictures: Sequence[Picture]) -> Iterator[Prepared]:
-    mapper = map_ahead if len(pictures) > 1 else map
-    return mapper(lambda picture: prepare_picture(session, picture), pictures)
+    def prepare(picture: Picture) -> Prepared:
+        return prepare_picture(session, picture)
 
-
-def _batches(
-    session: Session, prepared: Iterable[Prepared], most: int | None
-) -> Iterator[tuple[Graph, dict[str, Array], list[Prepared]]]:
-    """A GPU wants several pictures at once. A CPU is fastest with one, which stays in its cache."""
-    is_batched = (
-        session.options.device != "cpu"
-        and not session.graph.states
-        and session.preparation.fit != "own"
-    )
-    items, (name, _) = iter(prepared), picture_input(session)
-    while batch := list(islice(items, (most or _GPU_BATCH) if is_batched else 1)):
-        x = np.stack([item.planes for item in batch]) if is_batched else batch[0].planes[None]
-        graph = session.graph_for({name: x.shape})
-        yield graph, {graph.inputs[name]: x}, batch
-
-
-def box_heads(graph: Graph) -> list[BoxHead]:
-    return [head for head in graph.heads if isinstance(head, BoxHead)]
+    if len(pictures) < 2:
+        return map(prepare, pictures)
+    # Pillow decodes lazily, and one image that is listed twice cannot do so in two threads.
+    is_distinct = len(set(map(id, pictures))) == len(pictures)
+    return map_ahead(prepare, pictures, reader_count(session) if is_distinct else 1)
 
 
 def _detectors(graph: Graph) -> list[BoxHead | RowsHead]:
@@ -137,88 +106,22 @@ def detect_all(
     thresholds = np.full(class_count(session), threshold, np.float32)
     if classes is not None:
         thresholds[~np.isin(np.arange(len(thresholds)), list(classes))] = np.inf
-    for graph, feeds, items in _batches(session, prepared, batch):
-        find = _boxes_of_heads if box_heads(graph) else _boxes_of_rows
-        picture, boxes, scores, labels = find(
-            session, graph, feeds, items, thresholds, nms, agnostic
-        )
-        for index, item in enumerate(items):
-            (own,) = np.nonzero(picture == index)
-            own = own[np.argsort(-scores[own], kind="stable")]
-            corners = boxes[own] * np.array(item.source * 2, np.float32)
-            yield Detections(
-                corners, scores[own], labels[own], _names(session, labels[own]), item.source
-            )
+    criteria = Criteria(thresholds, nms, agnostic)
+
+    def start(pictures: Batch) -> Callable[[], Iterable[Detections]]:
+        finish = start_detecting(session, pictures, criteria)
+        return lambda: _by_picture(session, finish(), pictures.items)
+
+    yield from run_batches(session, prepared, start, batch)
 
 
-def _with_candidates(graph: Graph) -> Graph:
-    net = Builder(graph)
-    picture, found = decode_candidates(net, box_heads(graph), net.input(_THRESHOLD, ()))
-    return replace(
-        net.graph,
-        outputs={"picture": picture.name, "boxes": found.boxes.name, "scores": found.scores.name},
-    )
-
-
-def _boxes_of_heads(
-    session: Session,
-    graph: Graph,
-    feeds: dict[str, Array],
-    batch: list[Prepared],
-    thresholds: Array,
-    nms: float | None,
-    agnostic: bool,
-) -> list[Array]:
-    """Each detection's picture, corners as fractions of the source, score and class."""
-    head = box_heads(graph)[-1]
-    graph = session.derived(_with_candidates, graph)
-    feeds = {**feeds, graph.inputs[_THRESHOLD]: np.array(thresholds.min())}
-    values = session.run(graph, graph.outputs.values(), feeds)
-    picture, boxes, scores = (values[value] for value in graph.outputs.values())
-    xp, count = library(scores), scores.shape[1]
-    rows, classes = xp.where(scores > thresholds)
-    picture, boxes, scores = picture[rows], boxes[rows], scores[rows, classes]
-    if session.preparation.fit == "letterbox" and not isinstance(
-        head, GridHead
-    ):  # Darknet skips YOLOv1's
-        zooms = np.array(
-            [session.preparation.zoom(item.source, item.size) * 2 for item in batch], np.float32
-        )
-        zoom, centre = (
-            a if xp is np else boxes.new_tensor(a)
-            for a in (zooms, np.array([0.5, 0.5, 0, 0], np.float32))
-        )
-        # The margin is a true half here, though the paste rounded it down; Darknet does the same.
-        boxes = (boxes - centre) * zoom[picture] + centre
-    found: list[Any] = [picture, to_corners(boxes), scores, classes]
-    if nms:
-        kept = greedy_keep(
-            boxes,
-            scores,
-            picture if agnostic else picture * count + classes,
-            nms,
-            head.suppression.distance_power,
-        )
-        found = [column[kept] for column in found]
-    return found if xp is np else [column.cpu().numpy() for column in found]
-
-
-def _boxes_of_rows(
-    session: Session,
-    graph: Graph,
-    feeds: dict[str, Array],
-    batch: list[Prepared],
-    thresholds: Array,
-    nms: float | None,
-    agnostic: bool,
-) -> list[Array]:
-    """A DetectionOutput layer has done its own NMS."""
-    output = next(head.output for head in reversed(graph.heads) if isinstance(head, RowsHead))
-    rows = session.run(graph, [output], feeds)[output].reshape(-1, 7)
-    rows = rows[(rows[:, 2] > thresholds[rows[:, 1].astype(int)]) & (rows[:, 1] >= 0)]
-    if agnostic and nms:
-        rows = rows[greedy_keep(from_corners(rows[:, 3:]), rows[:, 2], rows[:, 0], nms)]
-    return [rows[:, 0], rows[:, 3:], rows[:, 2], rows[:, 1].astype(np.int64)]
+def _by_picture(session: Session, found: Found, items: Sequence[Prepared]) -> Iterator[Detections]:
+    for index, item in enumerate(items):
+        (own,) = np.nonzero(found.pictures == index)
+        own = own[np.argsort(-found.scores[own], kind="stable")]
+        corners = found.corners[own] * np.array(item.source * 2, np.float32)
+        classes = found.classes[own]
+        yield Detections(corners, found.scores[own], classes, _names(session, classes), item.source)
 
 
 def _with_scores(session: Session, graph: Graph) -> Graph:
@@ -258,8 +161,14 @@ def classify_all(
 ) -> Iterator[Classification]:
     if top < 1:
         raise Error(f"top is {top}, but must be at least 1")
-    for base, feeds, _ in _batches(session, prepared, None):
-        graph = _with_scores(session, base)
-        for scores in session.run(graph, graph.outputs.values(), feeds)[graph.outputs["scores"]]:
-            best = np.argsort(-scores, kind="stable")[:top]
-            yield Classification(best, scores[best], _names(session, best))
+
+    def best_of(scores: Array) -> Classification:
+        best = np.argsort(-scores, kind="stable")[:top]
+        return Classification(best, scores[best], _names(session, best))
+
+    def start(batch: Batch) -> Callable[[], Iterable[Classification]]:
+        graph = _with_scores(session, batch.graph)
+        scores = session.run(graph, graph.outputs.values(), batch.feeds)[graph.outputs["scores"]]
+        return lambda: map(best_of, scores[: len(batch.items)])
+
+    yield from run_batches(session, prepared, start)

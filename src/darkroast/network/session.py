@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from threading import RLock
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -26,6 +26,7 @@ from darkroast.network.definition import Definition
 from darkroast.passes.structure import select
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
+Made = TypeVar("Made")
 
 _KEPT_BYTES = 2**29  # compiled models each hold a copy of the weights
 
@@ -61,6 +62,8 @@ class Session:
         definition.report()
         stored = 4 * sum(param.size for param in self.graph.params.values())
         kept = min(max(_KEPT_BYTES // (stored + 1), 2), 32)
+        if options.device != "cpu":  # room for each size of batch, but each keeps its activations
+            kept = min(max(kept, 5), 8)
         self._runners = lru_cache(kept)(partial(_compile, definition, weights))
         self._compiled_version: int | None = weights.version
         self._file_version: int | None = None
@@ -78,10 +81,10 @@ class Session:
         with self._lock():
             return self._graphs(tuple(complete.items()), training, deltas)
 
-    def derived(self, make: Callable[..., Graph], graph: Graph, *arguments: Hashable) -> Graph:
-        """`make(graph, *arguments)`, kept like the graphs built from the definition."""
+    def derived(self, make: Callable[..., Made], *arguments: Hashable) -> Made:
+        """`make(*arguments)`, such as a graph with more outputs, kept for the next call."""
         with self._lock():
-            return self._derived(make, graph, *arguments)
+            return cast(Made, self._derived(make, *arguments))
 
     @property
     def data_tops(self) -> list[Sequence[str]]:
@@ -302,8 +305,8 @@ def _build(
     return graph
 
 
-def _derive(make: Callable[..., Graph], graph: Graph, *arguments: Hashable) -> Graph:
-    return make(graph, *arguments)
+def _derive(make: Callable[..., object], *arguments: Hashable) -> object:
+    return make(*arguments)
 
 
 def _compile(

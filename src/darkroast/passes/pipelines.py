@@ -3,6 +3,7 @@
 from darkroast.graph.core import Graph
 from darkroast.graph.weights import Weights
 from darkroast.passes.activations import cheapen_mish, fuse_mish, rectify_in_place
+from darkroast.passes.epilogues import fuse_epilogues
 from darkroast.passes.folding import fold_affine, fold_constants
 from darkroast.passes.normalising import cheapen_lrn
 from darkroast.passes.pools import cascade_pools
@@ -41,6 +42,14 @@ def for_openvino(graph: Graph, weights: Weights, optimize: str) -> Graph:
         return distinct_outputs(bind(graph, weights))
     graph = cascade_pools(frozen(graph, weights))
     return distinct_outputs(use_winograd(graph, batched=True) if optimize == "speed" else graph)
+
+
+def for_torch(graph: Graph, weights: Weights, optimize: str) -> Graph:
+    """For PyTorch, to run weights that do not change."""
+    if optimize == "none":
+        return bind(graph, weights)
+    graph = fuse_mish(cascade_pools(frozen(graph, weights)))
+    return fuse_epilogues(graph) if optimize == "speed" else graph
 
 
 def for_training(graph: Graph, *, winograd: bool = False) -> Graph:

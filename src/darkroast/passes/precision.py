@@ -2,8 +2,11 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from darkroast.graph.builder import Builder
 from darkroast.graph.core import Graph, Node
+from darkroast.passes.structure import prune
 
 _LINEAR = frozenset({"Conv", "ConvTranspose", "FusedConv", "Gemm"})
 # These stay in 16 bits if their inputs come so. Others, such as sums and powers, need the range.
@@ -37,7 +40,12 @@ def lower_precision(graph: Graph, precision: str) -> Graph:
     def cast(name: str, dtype: str) -> str:
         if types[name].dtype == dtype or graph.types[name].dtype != "float32":
             return name
-        if (name, dtype) not in casts:
+        if (name, dtype) not in casts and name in graph.constants:
+            casts[name, dtype] = copy = net.declare("constant", types[name].shape, dtype).name
+            with np.errstate(over="ignore"):  # NumPy has no bfloat16, so PyTorch rounds to that
+                stored_as = "float16" if dtype == "float16" else "float32"
+                net.graph.constants[copy] = graph.constants[name].astype(stored_as, copy=False)
+        elif (name, dtype) not in casts:
             x = net.value(name)
             casts[name, dtype] = net.node("Cast", [x], x.shape, dtype, to=dtype).name
         return casts[name, dtype]
@@ -50,4 +58,4 @@ def lower_precision(graph: Graph, precision: str) -> Graph:
             if types[name].dtype == "float32":
                 types[name] = replace(types[name], dtype=dtype)
     net.graph.outputs = {name: cast(value, "float32") for name, value in graph.outputs.items()}
-    return net.graph
+    return prune(net.graph)

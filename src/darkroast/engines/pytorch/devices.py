@@ -1,5 +1,7 @@
 """Finding a device, and setting the CPU's threads."""
 
+import os
+
 import torch
 
 from darkroast.engines.forks import after_fork
@@ -39,6 +41,20 @@ def check_precision(device: torch.device, precision: str) -> None:
         raise Error(
             f"{torch.cuda.get_device_name(device)} has no {precision}, which came with Ampere",
             hint="use float16 or float32",
+        )
+
+
+def total_memory(name: str) -> int | None:
+    device = find_device(name)
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+
+
+def refuse_after_fork(device: torch.device, owner: int) -> None:
+    """`owner` is the process that put a network on the device."""
+    if device.type != "cpu" and os.getpid() != owner:
+        raise Error(
+            f"a forked process cannot use its parent's {device}",
+            hint='start processes with "spawn", or load the network after the fork',
         )
 
 

@@ -4,17 +4,21 @@ import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from darkroast.engines.pytorch import spatial_ops, tensor_ops, training_ops  # noqa: F401
+from darkroast.engines.pytorch import (  # noqa: F401
+    detection_ops,
+    fused_ops,
+    spatial_ops,
+    tensor_ops,
+    training_ops,
+)
 from darkroast.engines.pytorch.registry import OPERATORS
 from darkroast.errors import Error
-from darkroast.graph.core import Graph, Node
-
-Observer: TypeAlias = Callable[[Node, Sequence[Tensor]], None]
+from darkroast.graph.core import Array, Graph, Node
 
 
 @dataclass(frozen=True)
@@ -35,18 +39,15 @@ class Interpreter:
         self.graph = graph
         self._device, self._dtype = device, dtype
         self._constants: dict[str, Any] = {"": None}
+        self._filters = {node.inputs[1] for node in graph.nodes if node.op in ("Conv", "FusedConv")}
         self._steps = self._plan(graph.nodes, set(graph.outputs.values()))
 
-    def __call__(
-        self, feeds: Mapping[str, Tensor], observe: Observer | None = None
-    ) -> dict[str, Tensor]:
+    def __call__(self, feeds: Mapping[str, Tensor]) -> dict[str, Tensor]:
         values = {**self._constants, **feeds}
-        self._run(self._steps, values, observe)
+        self._run(self._steps, values)
         return {name: values[value] for name, value in self.graph.outputs.items()}
 
-    def _run(
-        self, steps: Sequence[_Step], values: dict[str, Any], observe: Observer | None
-    ) -> None:
+    def _run(self, steps: Sequence[_Step], values: dict[str, Any]) -> None:
         for step in steps:
             arguments = [values[name] for name in step.reads]
             for position in step.on_host:
@@ -58,8 +59,6 @@ class Interpreter:
                 raise Error(message) from error
             results = result if isinstance(result, tuple) else (result,)
             values.update(zip(step.node.outputs, results))
-            if observe:
-                observe(step.node, results)
             for name in step.frees:
                 del values[name]
 
@@ -100,11 +99,15 @@ class Interpreter:
             return name
         key = f"{name} on host" if on_host else name
         if key not in self._constants:
-            dtype = self._dtype if array.dtype.kind == "f" else None
-            self._constants[key] = (
-                array.tolist() if on_host else torch.tensor(array, dtype=dtype, device=self._device)
-            )
+            self._constants[key] = array.tolist() if on_host else self._tensor(name, array)
         return key
+
+    def _tensor(self, name: str, array: Array) -> Tensor:
+        declared = self.graph.types[name].dtype
+        dtype = self._dtype if declared == "float32" else getattr(torch, declared)
+        tensor = torch.tensor(array, dtype=dtype, device=self._device)
+        is_nhwc = name in self._filters and tensor.ndim == 4 and not tensor.is_mps
+        return tensor.to(memory_format=torch.channels_last) if is_nhwc else tensor
 
     def _scan(
         self, node: Node, steps: Sequence[_Step], captured: Sequence[str], *arguments: Tensor
@@ -116,7 +119,7 @@ class Interpreter:
         values = {**self._constants, **dict(zip(captured, arguments[count:]))}
         for slices in zip(*arguments[carried:count]):
             values.update(zip(body.inputs, (*states, *slices)))
-            self._run(steps, values, None)
+            self._run(steps, values)
             states = [values[name] for name in body.outputs[:carried]]
             results.append([values[name] for name in body.outputs[carried:]])
         return (*states, *(torch.stack(sequence) for sequence in zip(*results)))
