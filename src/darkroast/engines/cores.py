@@ -1,20 +1,93 @@
 """How many cores this process may really use."""
 
+import ctypes
 import math
 import os
+import struct
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+
+_ROOT = Path("/")
+_FAST_SHARE = 2 / 3  # of the fastest core's capacity: middle cores count, and little ones do not
 
 
 def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return max(1, min(cores or 1, math.ceil(int(quota) / int(period))))
-    except (OSError, ValueError):
-        return cores or 1
+    """Those of the affinity mask, within a container's CPU quota."""
+    return max(1, min([len(_allowed()), *map(math.ceil, _quotas())]))
+
+
+def fast_cores() -> int:
+    """The usable ones, less the slow cores of a big.LITTLE chip, which make equal shares late."""
+    if sys.platform == "darwin":
+        count = sysctl("hw.perflevel0.logicalcpu")
+    elif sys.platform == "win32":
+        classes = _efficiency_classes()
+        count = classes.count(max(classes, default=0))
+    else:
+        capacities = [_numbers(f"sys/devices/system/cpu/cpu{n}/cpu_capacity") for n in _allowed()]
+        known = [found[0] for found in capacities if found]
+        count = sum(capacity >= _FAST_SHARE * max(known) for capacity in known)
+    return min(count or usable_cores(), usable_cores())
 
 
 def default_threads() -> int:
     """A count where a container or an affinity mask limits us, else 0: the engine's own choice."""
     cores = usable_cores()
     return cores if cores != os.cpu_count() else 0
+
+
+def sysctl(name: str) -> int:
+    """One of macOS's numbers, or 0 if it has none of that name."""
+    value, size = ctypes.c_int64(0), ctypes.c_size_t(8)
+    ask = ctypes.CDLL(None).sysctlbyname
+    ask(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
+    return value.value
+
+
+def _allowed() -> set[int]:
+    has_mask = hasattr(os, "sched_getaffinity")
+    return os.sched_getaffinity(0) if has_mask else set(range(os.cpu_count() or 1))
+
+
+def _numbers(path: str | Path) -> list[int]:
+    """None for a file that is absent, or that says "max"."""
+    with suppress(OSError, ValueError):
+        return list(map(int, (_ROOT / path).read_text().split()))
+    return []
+
+
+def _quotas() -> Iterator[float]:
+    """In cores, of this process's control group and those above it, in either version."""
+    groups = {Path()}
+    with suppress(OSError, ValueError):
+        for line in (_ROOT / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):
+                own = Path(name.lstrip("/"))
+                groups |= {own, *own.parents}
+    for group in groups:
+        new, old = "sys/fs/cgroup" / group, "sys/fs/cgroup/cpu" / group
+        limit = _numbers(new / "cpu.max") or [
+            *_numbers(old / "cpu.cfs_quota_us"),
+            *_numbers(old / "cpu.cfs_period_us"),
+        ]
+        if len(limit) == 2 and min(limit) > 0:
+            yield limit[0] / limit[1]
+
+
+def _efficiency_classes() -> list[int]:
+    """Windows's rank of each logical processor. The fastest have the highest."""
+    if sys.platform != "win32":
+        return []
+    ask, size = ctypes.windll.kernel32.GetSystemCpuSetInformation, ctypes.c_ulong(0)
+    records = ctypes.create_string_buffer(2**16)
+    if not ask(records, len(records), ctypes.byref(size), None, 0):
+        return []
+    classes, at = [], 0
+    while at < size.value:  # SYSTEM_CPU_SET_INFORMATION: Size, and EfficiencyClass at byte 18
+        length, rank = struct.unpack_from("<I14xB", records, at)
+        classes.append(rank)
+        at += length
+    return classes
