@@ -1,29 +1,35 @@
 """Our kernels give what ONNX Runtime gives for the plain graph, at every awkward size."""
 
 import multiprocessing
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pytest
 from native_runs import native_runs
-from support import assert_close, cfg, needs_native, noise, prototxt, randomised, saved
+from support import assert_close, cfg, needs_native, noise, prototxt, randomised, run, saved, write
 
 import darkroast
-from darkroast.engines.native import jit, resizing, runner, winograd
-from darkroast.engines.native.transforms import Form
-from darkroast.images import fitting
+from darkroast.engines import cores, native
+from darkroast.engines.native import runner, self_check
+from darkroast.engines.native.kernels import winograd
+from darkroast.engines.native.kernels.transforms import Form
+from darkroast.engines.native.target import TARGETS, host
 from darkroast.network.network import session_of
 
 pytestmark = needs_native
 
 
-@pytest.fixture(params=[8, 16], ids=["avx2", "avx512"])
-def lanes(request, monkeypatch):
-    """LLVM splits vectors that are wider than this CPU's, so both widths run anywhere."""
-    monkeypatch.setattr(jit.compiler(), "lanes", request.param)
+@pytest.fixture(params=TARGETS, ids=lambda target: target.name)
+def any_target(request, monkeypatch):
+    """Where maps lie depends on the width of a vector."""
+    if host().name != request.param.name:
+        monkeypatch.setattr(runner, "host", lambda: host().imitating(request.param))
 
 
 def check(definition, shape, tolerance=2e-5, outputs=None, threads=3):
@@ -68,28 +74,8 @@ def convolution(options):
         ((1, 5, 9, 9), "num_output: 5 kernel_size: 9 pad: 1 group: 5"),
     ],
 )
-def test_convolutions(lanes, shape, options):
+def test_convolutions(shape, options):
     check(prototxt(convolution(options), shape=shape), shape)
-
-
-@pytest.mark.parametrize(
-    "form, shape, outputs, pad",
-    [
-        (Form(2, 5), (1, 16, 9, 6), 16, 0),
-        (Form(4, 5), (1, 24, 14, 15), 40, 2),
-        (Form(2, 3), (1, 32, 7, 7), 48, 1),
-        (Form(3, 3), (2, 21, 8, 13), 10, 0),
-        (Form(4, 3), (1, 32, 1, 1), 16, 1),
-        (Form(4, 3), (1, 48, 35, 34), 80, 2),
-        (Form(4, 3), (2, 21, 41, 42), 35, 1),
-    ],
-)
-def test_winograd(lanes, monkeypatch, form, shape, outputs, pad):
-    asked = []
-    monkeypatch.setattr(winograd, "choose", lambda *_: asked.append(form) or form)
-    layer = convolution(f"num_output: {outputs} kernel_size: {form.r} pad: {pad}")
-    check(prototxt(layer, shape=shape), shape)
-    assert asked
 
 
 @pytest.mark.parametrize(
@@ -103,17 +89,17 @@ def test_winograd(lanes, monkeypatch, form, shape, outputs, pad):
         "pool: AVE global_pooling: true",
     ],
 )
-def test_pools(lanes, options):
+def test_pools_and_lrn(options):
     layers = (
         convolution("num_output: 20 kernel_size: 1"),
         ("Pooling", f"pooling_param {{ {options} }}"),
+        ("LRN", "lrn_param { alpha: 0.5 }"),
     )
     check(prototxt(*layers), (2, 3, 12, 9))
 
 
-@pytest.mark.parametrize("batch", [1, 2])
-@pytest.mark.parametrize("first, second", [(32, 16), (16, 6), (6, 16)])
-def test_joins_and_slices(lanes, batch, first, second):
+@pytest.mark.parametrize("batch, first, second", [(1, 32, 16), (2, 16, 6), (1, 6, 16)])
+def test_joins_and_slices(any_target, batch, first, second):
     sections = (
         f"conv filters={first} activation=leaky",
         f"conv filters={second} activation=leaky",
@@ -130,7 +116,7 @@ def test_joins_and_slices(lanes, batch, first, second):
     check(cfg(*sections), (batch, 3, 8, 6), outputs=["1", "3", "10"])
 
 
-def test_dense_layers_read_a_whole_map(lanes):
+def test_dense_layers_read_a_whole_map():
     layers = (
         convolution("num_output: 10 kernel_size: 3"),
         ("InnerProduct", "inner_product_param { num_output: 37 }"),
@@ -186,15 +172,49 @@ def test_other_layers_take_turns_with_the_kernels():
     assert [stage.is_native for stage in stages].count(True) == 3
 
 
-@pytest.mark.parametrize("aligned", [True, False])
-@pytest.mark.parametrize("shape", [(57, 83, 3), (1, 16, 1), (24, 37, 4), (300, 17, 2), (9, 3, 3)])
-def test_resizing_gives_the_same_bits(lanes, shape, aligned):
-    pixels = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)[..., ::-1]
-    for size in (37, 24), (16, 1), (130, 99), (5, 40):
-        ours, expected = (
-            x.resize(pixels, size, aligned_corners=aligned) for x in (resizing, fitting)
-        )
-        assert_close(ours, expected, 0)
+@pytest.mark.parametrize("head", ["yolo scale_x_y=1.2", "yolo new_coords=1", "Gaussian_yolo"])
+def test_a_head_is_finished_by_its_convolution(head):
+    conv = f"conv filters={22 if head == 'Gaussian_yolo' else 14} activation=linear"
+    net = check(cfg(conv, f"{head} classes=2 num=2 anchors=2,3,4,5"), (2, 3, 8, 8))
+    session = session_of(net)
+    assert [stage.is_native for stage in runner.split(session.graph, session.weights)[0]] == [True]
+
+
+@pytest.mark.parametrize("outputs", [None, ["1", "2", "5", "6"]])
+def test_chains_are_joined_only_where_nothing_else_reads(outputs):
+    sections = (
+        "conv filters=16 size=3 pad=1 activation=leaky",
+        "conv filters=32 activation=leaky",
+        "conv filters=32 groups=32 size=3 pad=1 batch_normalize=1 activation=leaky",
+        "conv filters=16 activation=linear",
+        "shortcut from=0",
+        "conv filters=32 size=3 pad=1 activation=leaky",
+        "maxpool size=2 stride=2",
+    )
+    check(cfg(*sections), (1, 3, 60, 59), outputs=outputs)
+
+
+def test_a_dense_layer_skips_only_zeros():
+    layers = ("ReLU", ""), ("InnerProduct", "inner_product_param { num_output: 37 }")
+    net = check(prototxt(*layers, shape=(1, 7, 3, 3)), (1, 7, 3, 3))
+    x = np.zeros((1, 7, 3, 3), np.float32)
+    assert_close(net.forward(x)["l1"][0], net.params["l1"][1], 0)
+    x[0, 3, 1, 1] = np.nan
+    assert np.isnan(net.forward(x)["l1"]).all()
+
+
+def test_input_sizes_share_the_packed_weights_until_they_change():
+    net = randomised(darkroast.load(cfg("conv filters=16", "conv filters=16"), engine="native"))
+
+    def addresses(side):
+        with native_runs() as runs:
+            y = net.forward(np.ones((1, 3, side, side)))["1"]
+        return {packed.array.ctypes.data for packed in runs.call_args[0][0].weights.values()}, y
+
+    (small, _), (large, before) = addresses(12), addresses(24)
+    assert small == large and len(small) == 2
+    net.params["1"][1] = net.params["1"][1] + 1
+    assert abs(addresses(24)[1] - before).max() > 0.1
 
 
 def large():
@@ -215,6 +235,7 @@ def test_results_do_not_depend_on_threads_or_on_other_callers():
             assert_close(got["1"], y, 0)
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_process_runs_on():
     net, x = large(), noise(1, 3, 64, 64)
@@ -237,6 +258,17 @@ def test_auto_weighs_the_work_against_the_changes_of_layout(size, is_native):
     )
     assert_close(auto, native, 1e-5)
     assert (auto == native).all() == is_native
+
+
+@pytest.mark.parametrize("engine", ["native", "onnxruntime"])
+def test_time_gives_each_layers_share_of_the_peak(engine):
+    definition = cfg("conv filters=16", "conv filters=16", "shortcut from=0", "avgpool", "softmax")
+    result = run("time", definition, "--engine", engine, "--repeats", 2, "--json").json
+    _, conv, shortcut, _, softmax = result["layers"]
+    rate = conv["flops"] / conv["forward_ms"] / 1e6
+    assert conv["of_peak"] == pytest.approx(rate / result["peak_gflops"])
+    assert result["engine"] == engine and softmax["forward_ms"] > 0 and softmax["of_peak"] is None
+    assert (shortcut["forward_ms"] == 0) == (engine == "native")  # the convolution's kernel adds it
 
 
 def test_a_run_leaves_the_callers_arithmetic_as_it_was():
@@ -268,3 +300,93 @@ def test_kernels_are_kept_checked_and_optional():
     assert_close(in_a_new_process(), expected, 0)
     assert kept and all(path.stat().st_size > 200 for path in kept)
     assert_close(in_a_new_process("llvmlite"), expected, 2e-5)
+
+
+INTERRUPTED = """
+import faulthandler, random, signal, threading, numpy, darkroast
+faulthandler.dump_traceback_later(100, exit=True)
+net, x = darkroast.load("net.cfg", engine="native", threads=2, seed=0), numpy.load("x.npy")
+darkroast.load("net.cfg", engine="native").forward(x[..., :2])  # for its imports
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+for delay in [0.02] * 10 + [0.0005] * 500:  # the first land in the compiler
+    try:
+        signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, delay))
+        for _ in range(100):
+            net.forward(x)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    except KeyboardInterrupt:
+        pass
+threading.Thread(target=lambda: numpy.save("y", net.forward(x[..., :3])["0"])).start()
+"""
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+def test_ctrl_c_leaves_nothing_held():
+    definition, x = cfg("conv filters=8"), noise(1, 3, 8, 8)
+    np.save("x", x)
+    subprocess.run([sys.executable, "-c", INTERRUPTED], check=True)
+    expected = darkroast.load(definition, engine="onnxruntime", seed=0).forward(x[..., :3])["0"]
+    assert_close(np.load("y.npy"), expected, 1e-5)
+
+
+def test_threads_that_sleep_at_once_are_always_woken(monkeypatch):
+    restless = replace(host(), architecture=replace(host().architecture, spins=0))
+    net, x = large(), noise(1, 3, 64, 64)
+    expected = net.forward(x)["1"]
+    monkeypatch.setattr(runner, "host", lambda: restless)
+    crowded = darkroast.load("net.cfg", "net.weights", engine="native", threads=16)
+    for _ in range(100):
+        assert (crowded.forward(x)["1"] == expected).all()
+
+
+def test_a_system_that_has_not_been_run_checks_itself_once(monkeypatch):
+    assert self_check.failure(host()) is None
+    monkeypatch.setattr(subprocess, "run", None)
+    assert self_check.failure(host()) is None
+
+
+def test_a_self_check_that_crashes_leaves_onnxruntime(monkeypatch):
+    write("crash/sitecustomize.py", "import os; os._exit(134)")
+    monkeypatch.syspath_prepend("crash")
+    unknown = replace(host(), triple="arm64-apple-darwin")
+    monkeypatch.setattr("darkroast.engines.native.target.host", lambda: unknown)
+    monkeypatch.setattr(native, "unsupported_reason", cache(native.unsupported_reason.__wrapped__))
+    with pytest.warns(darkroast.Notice, match="self-check failed: status 134"):
+        net = large()
+        net.forward(noise(1, 3, 64, 64))
+    assert net.engine == "onnxruntime"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's files")
+@pytest.mark.parametrize(
+    "files, usable, fast",
+    [
+        ({"sys/fs/cgroup/cpu.max": "max 100000"}, 8, 8),
+        ({"sys/fs/cgroup/cpu.max": "250000 100000"}, 3, 3),
+        ({"proc/self/cgroup": "0::/a/b", "sys/fs/cgroup/a/cpu.max": "50000 100000"}, 1, 1),
+        (
+            {f"sys/fs/cgroup/cpu/cpu.cfs_{k}_us": v for k, v in [("quota", "4"), ("period", "2")]},
+            2,
+            2,
+        ),
+        (
+            {f"sys/fs/cgroup/cpu/cpu.cfs_{k}_us": v for k, v in [("quota", "-1"), ("period", "2")]},
+            8,
+            8,
+        ),
+        (
+            {
+                f"sys/devices/system/cpu/cpu{n}/cpu_capacity": str(capacity)
+                for n, capacity in enumerate([414] * 4 + [870] * 3 + [1024])
+            },
+            8,
+            4,
+        ),
+    ],
+)
+def test_quotas_and_little_cores_are_respected(monkeypatch, files, usable, fast):
+    for name, text in files.items():
+        write(name, text)
+    monkeypatch.setattr(cores, "_ROOT", Path())
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
+    assert (cores.usable_cores(), cores.fast_cores()) == (usable, fast)

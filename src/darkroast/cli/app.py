@@ -20,7 +20,7 @@ COMMANDS = {
     "info": ("Run", "describing.info"),
     "detect": ("Run", "running.detect"),
     "classify": ("Run", "running.classify"),
-    "time": ("Run", "describing.time"),
+    "time": ("Run", "timing.time"),
     "new": ("Train", "datasets.new"),
     "check": ("Train", "datasets.check"),
     "anchors": ("Train", "datasets.anchors"),

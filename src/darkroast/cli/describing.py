@@ -1,9 +1,6 @@
-"""`info` and `time`."""
+"""`info`."""
 
 from dataclasses import asdict
-from typing import Annotated
-
-from typer import Option
 
 from darkroast.cli import output
 from darkroast.cli.options import DefinitionArgument, JsonFlag, Loading, OptionalWeights
@@ -72,50 +69,4 @@ def info(
     output.result(
         f"{parameters:,} parameters ({parameters * 4 / 1e6:,.1f} MB), {flops / 1e9:,.3f} GFLOP for "
         "each picture"
-    )
-
-
-def time(
-    loading: Loading,
-    definition: DefinitionArgument,
-    weights: OptionalWeights = None,
-    backward: Annotated[
-        bool, Option("--backward", help="Time the backward pass too, on PyTorch.")
-    ] = False,
-    repeats: Annotated[int, Option(help="The runs whose median is shown.")] = 10,
-    json: JsonFlag = False,
-) -> None:
-    """Time each layer alone, and the optimised network as a whole.
-
-    Example: `darkroast time yolov4-tiny.cfg --threads 1`
-    """
-    from darkroast.network.network import session_of
-    from darkroast.network.timing import time_layers
-
-    net = loading.load(definition, weights)
-    timing = time_layers(session_of(net), repeats, backward=backward)
-    total = sum(timing.forward.values()) + sum(timing.backward.values())
-    rows = [
-        {
-            "name": layer.name,
-            "type": layer.type,
-            "flops": layer.flops,
-            "forward_ms": timing.forward[layer.name] * 1e3,
-            **({"backward_ms": timing.backward[layer.name] * 1e3} if backward else {}),
-            "share": (timing.forward[layer.name] + timing.backward.get(layer.name, 0)) / total,
-        }
-        for layer in net.layers
-    ]
-    if json:
-        output.print_json({"forward_ms": timing.whole * 1e3, "layers": rows})
-        return
-    formats = {"flops": ",", "forward_ms": ".3f", "backward_ms": ".3f", "share": ".1%"}
-    headers = [f">{key.replace('_', ' ')}" if key in formats else key for key in rows[0]]
-    output.print_table(
-        headers,
-        ([format(value, formats.get(key, "")) for key, value in row.items()] for row in rows),
-    )
-    output.result(
-        f"\nforward: {sum(timing.forward.values()) * 1e3:.2f} ms layer by layer, "
-        f"{timing.whole * 1e3:.2f} ms optimised"
     )

@@ -1,6 +1,7 @@
 """Where a network spends its time."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -8,6 +9,9 @@ from statistics import median
 
 import numpy as np
 
+from darkroast.engines.choice import prepare
+from darkroast.engines.cores import fast_cores, usable_cores
+from darkroast.engines.native import unsupported_reason
 from darkroast.errors import Error, require_torch
 from darkroast.graph.core import Array, Graph, Layer
 from darkroast.network.session import Session
@@ -17,11 +21,18 @@ from darkroast.passes.structure import select
 
 @dataclass(frozen=True)
 class Timing:
-    """Median seconds. Layers are timed alone, so they add up to more than the optimised whole."""
+    """Median seconds.
 
+    The native engine's layers are timed within the whole pass. Another engine's are timed alone,
+    and so add up to more than the optimised whole.
+    """
+
+    engine: str
     whole: float
     forward: Mapping[str, float]
     backward: Mapping[str, float]
+    flops: Counter[str]  # of the whole batch
+    peak: float | None  # FLOP a second of the threads that run it, on a CPU where we can measure it
 
 
 def median_seconds(work: Callable[[], object], repeats: int) -> float:
@@ -43,16 +54,55 @@ def time_layers(session: Session, repeats: int, *, backward: bool) -> Timing:
     feeds = {
         value: random.random(graph.shape(value), np.float32) for value in graph.inputs.values()
     }
-    forwards, backwards = {}, {}
-    for index, values in step_through(session, graph, feeds):
+    wanted, options = graph.outputs.values(), session.options
+    whole = median_seconds(partial(session.run, graph, wanted, feeds), repeats)
+    engine, threads = session.engine, options.threads or fast_cores()
+    forwards, backwards, flops = dict[str, float](), {}, Counter[str]()
+    for node in graph.nodes:
+        if node.layer is not None:
+            flops[graph.layers[node.layer].name] += graph.flops(node)
+    if engine == "native":
+        forwards, threads = _within_the_pass(session, feeds, flops, repeats)
+    for index, values in step_through(session, graph, feeds) if backward or not forwards else ():
         layer = graph.layers[index]
-        forwards[layer.name] = median_seconds(
-            partial(run_layer, session, graph, layer, values), repeats
-        )
+        if engine != "native":
+            alone = partial(run_layer, session, graph, layer, values)
+            forwards[layer.name] = median_seconds(alone, repeats)
         if backward:
             backwards[layer.name] = _backward_seconds(session, graph, layer, values, repeats)
-    whole = median_seconds(partial(session.run, graph, graph.outputs.values(), feeds), repeats)
-    return Timing(whole, forwards, backwards)
+    is_float32_on_cpu = (options.device, options.precision) == ("cpu", "float32")
+    peak = _peak(threads) if is_float32_on_cpu and not options.calibration else None
+    return Timing(engine, whole, forwards, backwards, flops, peak)
+
+
+def _peak(threads: int) -> float | None:
+    if unsupported_reason():
+        return None
+    from darkroast.engines.native.peak import peak_flops
+    from darkroast.engines.native.target import host
+
+    target = host()
+    return target and peak_flops(target) * min(threads, usable_cores())
+
+
+def _within_the_pass(
+    session: Session, feeds: Mapping[str, Array], flops: Counter[str], repeats: int
+) -> tuple[dict[str, float], int]:
+    """Each layer's seconds, and the threads. Layers in one kernel share it by their arithmetic."""
+    from darkroast.engines.native.runner import NativeRunner
+
+    graph, feeds = session.graph, {**session.states_for(session.graph), **feeds}
+    part = select(graph, graph.outputs.values(), feeds)
+    _, runner = prepare(part, session.weights, session.options, cache=False)
+    assert isinstance(runner, NativeRunner)
+    runs = [runner.profile(feeds) for _ in range(repeats + 1)][1:]
+    seconds = dict.fromkeys((layer.name for layer in graph.layers), 0.0)
+    for samples in zip(*runs):
+        layers = {graph.layers[node.layer].name for node in samples[0][0] if node.layer is not None}
+        total, taken = sum(flops[name] for name in layers), median(x for _, x in samples)
+        for name in layers:
+            seconds[name] += taken * (flops[name] / total if total else 1 / len(layers))
+    return seconds, runner.threads
 
 
 def _backward_seconds(

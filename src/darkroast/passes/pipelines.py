@@ -5,6 +5,7 @@ from darkroast.graph.weights import Weights
 from darkroast.passes.activations import cheapen_mish, fuse_mish, rectify_in_place
 from darkroast.passes.epilogues import fuse_epilogues
 from darkroast.passes.folding import fold_affine, fold_constants
+from darkroast.passes.heads import mask_heads
 from darkroast.passes.normalising import cheapen_lrn
 from darkroast.passes.pools import cascade_pools
 from darkroast.passes.precision import lower_precision
@@ -21,7 +22,7 @@ def frozen(graph: Graph, weights: Weights, *, fold: bool = True) -> Graph:
 def for_native(graph: Graph, weights: Weights) -> Graph:
     """The kernels fold the batch norms themselves, as they pack the weights."""
     graph = cascade_pools(frozen(graph, weights, fold=False))
-    return distinct_outputs(fuse_mish(cheapen_lrn(graph)))
+    return distinct_outputs(fuse_mish(mask_heads(graph)))
 
 
 def for_onnxruntime(graph: Graph, weights: Weights, optimize: str) -> Graph:

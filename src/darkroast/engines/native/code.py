@@ -6,12 +6,14 @@ plain `for` unrolls one, and a plain `if` chooses what to emit.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Any, Generic, Self, TypeAlias, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeAlias, TypeVar
 
 from llvmlite import ir
+
+from darkroast.engines.native.target import Target
 
 _BYTE, _INT32, _INT = map(ir.IntType, (8, 32, 64))
 _FLOAT, _POINTER = ir.FloatType(), ir.PointerType()
@@ -73,6 +75,9 @@ class Int(Term):
     def __gt__(self, other: Integer) -> Bool:
         return self._compare("icmp_signed", ">", other)
 
+    def equals(self, other: Integer) -> Bool:
+        return self._compare("icmp_signed", "==", other)
+
     def indexes(self, size: Integer) -> Bool:
         """Whether 0 <= self < size."""
         return self._compare("icmp_unsigned", "<", size)
@@ -111,6 +116,16 @@ class Vector(Term):
     def followed_by(self, other: Vector) -> Vector:
         return self._shuffled(other, range(2 * self.value.type.count))
 
+    def lane(self, index: int) -> Vector:
+        """One of its floats, in every lane."""
+        return self._shuffled(self, [index] * self.code.lanes)
+
+    def interleaved(self, other: Vector) -> list[Vector]:
+        """The lanes of both by turns, in two vectors."""
+        lanes = self.code.lanes
+        picks = [lane + side for lane in range(lanes) for side in (0, lanes)]
+        return [self._shuffled(other, picks[at : at + lanes]) for at in (0, lanes)]
+
     def __add__(self, other: Number) -> Vector:
         return self._apply("fadd", self, other, flags=_MAY_FUSE)
 
@@ -120,9 +135,9 @@ class Vector(Term):
     def __mul__(self, other: Number) -> Vector:
         return self._apply("fmul", self, other, flags=_MAY_FUSE)
 
-    def rounded_product(self, other: Vector) -> Vector:
-        """One that is not fused with a sum, and so is NumPy's."""
-        return self._apply("fmul", self, other)
+    def unfused_multiply_add(self, factor: Vector, term: Vector) -> Vector:
+        """Rounded twice, as NumPy does it."""
+        return self._apply("fadd", self._apply("fmul", self, factor), term)
 
     def __truediv__(self, other: Number) -> Vector:
         return self._apply("fdiv", self, other)
@@ -155,75 +170,99 @@ class Vector(Term):
 
 
 class Pointer(Term):
-    """An address, which counts in floats. Indexing it reads and writes 64-bit integers."""
+    """An address, which counts in elements of its subclass's type."""
 
-    def __add__(self, floats: Integer) -> Pointer:
-        return Pointer(self.code, self._moved(floats, _FLOAT))
+    dtype: ClassVar[str]  # NumPy's name, against which arguments are checked
+    element: ClassVar[Any]
 
-    def _moved(self, count: Integer, unit: Any) -> Any:
-        return self.code.builder.gep(self.value, [self.code.int(count).value], source_etype=unit)
-
-    def __getitem__(self, index: Integer) -> Int:
-        return Int(self.code, self.code.builder.load(self._moved(index, _INT), typ=_INT))
-
-    def __setitem__(self, index: Integer, number: Int) -> None:
-        self.code.builder.store(number.value, self._moved(index, _INT))
-
-    def pointer(self, index: Integer) -> Pointer:
-        return Pointer(self.code, self.code.builder.load(self._moved(index, _INT), typ=_POINTER))
-
-    def load(self) -> Vector:
-        return Vector(self.code, self.code.builder.load(self.value, align=4, typ=self.code.floats))
-
-    def load_broadcast(self) -> Vector:
-        """One float, in every lane."""
-        return Vector(
-            self.code, self.code.broadcast(self.code.builder.load(self.value, typ=_FLOAT))
+    def __add__(self, count: Integer) -> Self:
+        steps = [self.code.int(count).value]
+        return replace(
+            self, value=self.code.builder.gep(self.value, steps, source_etype=self.element)
         )
 
-    def load_bytes(self, offset: Int) -> Vector:
-        """A vector's worth of unsigned bytes, which `offset` counts too."""
-        builder, kind = self.code.builder, ir.VectorType(_BYTE, self.code.lanes)
-        loaded = builder.load(self._moved(offset, _BYTE), align=1, typ=kind)
-        return Vector(self.code, builder.uitofp(loaded, self.code.floats))
+    def cast(self, kind: type[Typed]) -> Typed:
+        return kind(self.code, self.value)
 
-    def gather(self, offsets: list[Int]) -> Vector:
-        builder, vector = self.code.builder, self.code.floats(None)
-        for lane, offset in enumerate(offsets):
-            number = builder.load((self + offset).value, typ=_FLOAT)
-            vector = builder.insert_element(vector, number, _INT32(lane))
-        return Vector(self.code, vector)
-
-    def store(self, vector: Vector) -> None:
-        self.code.builder.store(vector.value, self.value, align=4)
-
-    def store_first(self, vector: Vector, count: Int) -> None:
-        for lane in self.code.range(count):
-            number = self.code.builder.extract_element(vector.value, lane.value)
-            self.code.builder.store(number, (self + lane).value)
+    def _load(self, kind: Any, align: int) -> Any:
+        return self.code.builder.load(self.value, align=align, typ=kind)
 
     def prefetch(self) -> None:
         """Ask for a line of memory ahead of its use. Any address will do."""
         reading, into_level_2, data = map(_INT32, (0, 2, 1))
         self.code.intrinsic("llvm.prefetch.p0", None, self.value, reading, into_level_2, data)
 
+
+Typed = TypeVar("Typed", bound=Pointer)
+
+
+class Floats(Pointer):
+    dtype, element = "float32", _FLOAT
+
+    def load(self) -> Vector:
+        return Vector(self.code, self._load(self.code.floats, 4))
+
+    def load_broadcast(self) -> Vector:
+        """One float, in every lane."""
+        return Vector(self.code, self.code.broadcast(self._load(_FLOAT, 4)))
+
+    def is_zero(self) -> Bool:
+        compare = self.code.builder.fcmp_ordered
+        return Bool(self.code, compare("==", self._load(_FLOAT, 4), _FLOAT(0)))
+
+    def gather(self, offsets: list[Int]) -> Vector:
+        vector = self.code.floats(None)
+        for lane, offset in enumerate(offsets):
+            number = (self + offset)._load(_FLOAT, 4)
+            vector = self.code.builder.insert_element(vector, number, _INT32(lane))
+        return Vector(self.code, vector)
+
+    def store(self, vector: Vector) -> None:
+        self.code.builder.store(vector.value, self.value, align=4)
+
+    def store_first(self, vector: Vector, count: Integer) -> None:
+        for lane in self.code.range(count):
+            number = self.code.builder.extract_element(vector.value, lane.value)
+            self.code.builder.store(number, (self + lane).value)
+
+
+class Bytes(Pointer):
+    dtype, element = "uint8", _BYTE
+
+    def load(self) -> Vector:
+        """As floats."""
+        loaded = self._load(ir.VectorType(_BYTE, self.code.lanes), 1)
+        return Vector(self.code, self.code.builder.uitofp(loaded, self.code.floats))
+
+
+class Words(Pointer):
+    """64-bit integers and addresses. Threads see the atomic operations in one order."""
+
+    dtype, element = "int64", _INT
+
+    def __getitem__(self, index: Integer) -> Int:
+        return Int(self.code, (self + index)._load(_INT, 8))
+
+    def __setitem__(self, index: Integer, number: Int) -> None:
+        self.code.builder.store(number.value, (self + index).value)
+
+    def pointer(self, index: Integer, kind: type[Typed]) -> Typed:
+        return kind(self.code, (self + index)._load(_POINTER, 8))
+
+    def atomic_load(self) -> Int:
+        return Int(self.code, self.code.builder.load_atomic(self.value, "seq_cst", 8, typ=_INT))
+
     def fetch_add(self, amount: Integer = 1) -> Int:
-        """Add to an integer that threads share, and give what it was."""
-        amount = self.code.int(amount)
-        return Int(
-            self.code, self.code.builder.atomic_rmw("add", self.value, amount.value, "acq_rel")
-        )
+        """Add, and give what was there."""
+        return self._update("add", amount)
 
-    def load_acquire(self) -> Int:
-        return Int(self.code, self.code.builder.load_atomic(self.value, "acquire", 8, typ=_INT))
+    def exchange(self, number: Integer) -> Int:
+        return self._update("xchg", number)
 
-    def call(self, *arguments: Term) -> None:
-        values = [argument.value for argument in arguments]
-        kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])
-        builder = self.code.builder
-        builder.call(
-            builder.inttoptr(builder.ptrtoint(self.value, _INT), kind.as_pointer()), values
-        )
+    def _update(self, operation: str, number: Integer) -> Int:
+        operand = self.code.int(number).value
+        before = self.code.builder.atomic_rmw(operation, self.value, operand, "seq_cst")
+        return Int(self.code, before)
 
 
 Held = TypeVar("Held", bound=Int | Vector)  # llvmlite 0.45 cannot spell a pointer to a pointer
@@ -249,16 +288,16 @@ class Variable(Generic[Held]):
 class Code:
     """One function being written: `void name(void *arguments, int64 task, float *scratch)`."""
 
-    def __init__(self, name: str, lanes: int) -> None:
-        self.module, self.lanes = ir.Module(name), lanes
-        self.floats = ir.VectorType(_FLOAT, lanes)
+    def __init__(self, name: str, target: Target) -> None:
+        self.module, self.target, self.lanes = ir.Module(name), target, target.lanes
+        self.floats = ir.VectorType(_FLOAT, target.lanes)
         kind = ir.FunctionType(ir.VoidType(), [_POINTER, _INT, _POINTER])
         function = ir.Function(self.module, kind, name)
         function.attributes.add("nounwind")
         self._entry, self.builder = (ir.IRBuilder(function.append_basic_block()) for _ in range(2))
         self._body = self.builder.block
-        self.arguments, self.scratch = (Pointer(self, function.args[i]) for i in (0, 2))
-        self.task = Int(self, function.args[1])
+        self.arguments, self.task = Words(self, function.args[0]), Int(self, function.args[1])
+        self.scratch = Floats(self, function.args[2])
 
     def finish(self) -> str:
         self._entry.branch(self._body)
@@ -296,6 +335,11 @@ class Code:
         function = self.module.globals.get(name) or ir.Function(self.module, kind, name)
         return self.builder.call(function, values)
 
+    def call(self, address: Int, *arguments: Term) -> None:
+        values = [argument.value for argument in arguments]
+        kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+        self.builder.call(self.builder.inttoptr(address.value, kind.as_pointer()), values)
+
     def when(self, condition: Bool) -> AbstractContextManager[object]:
         block: AbstractContextManager[object] = self.builder.if_then(condition.value)
         return block
@@ -307,7 +351,7 @@ class Code:
                 with branch:
                     yield holds
 
-    def repeat_while(self, condition: Any) -> Iterator[None]:
+    def repeat_while(self, condition: Callable[[], Bool]) -> Iterator[None]:
         """`condition` is called to emit the test."""
         test, body, end = (self.builder.append_basic_block() for _ in range(3))
         self.builder.branch(test)
@@ -325,13 +369,13 @@ class Code:
             index.value = current + step
 
     def pause(self) -> None:
-        self.intrinsic("llvm.x86.sse2.pause", None)
+        self.target.architecture.pause(self.intrinsic)
 
     def flushing_denormals(self) -> Iterator[None]:
         """Some trained weights are that small, and Intel's cores take a hundred times as long."""
-        saved, changed = self.reserve(_INT32), self.reserve(_INT32)
-        self.intrinsic("llvm.x86.sse.stmxcsr", None, saved)
-        self.builder.store(self.builder.or_(self.builder.load(saved), _INT32(0x8040)), changed)
-        self.intrinsic("llvm.x86.sse.ldmxcsr", None, changed)
+        cpu = self.target.architecture
+        saved = cpu.read_mode(self.intrinsic, self.builder)
+        flushing = self.builder.or_(saved, saved.type(cpu.flush_denormals))
+        cpu.write_mode(self.intrinsic, self.builder, flushing)
         yield
-        self.intrinsic("llvm.x86.sse.ldmxcsr", None, saved)
+        cpu.write_mode(self.intrinsic, self.builder, saved)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from darkroast.engines.native.epilogue import OPERATIONS
+from darkroast.engines.native.kernels.epilogue import OPERATIONS
 from darkroast.graph.core import Graph, Node
 from darkroast.passes.structure import readers
 
@@ -11,6 +11,7 @@ GEMMS = ("Conv", "Gemm")
 POOLS = ("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")
 VIEWS = ("Slice", "Split", "Reshape")
 ELEMENTWISE = (*OPERATIONS, "Relu", "LeakyRelu", "Clip", "BatchNormalization")
+_WIDEST_LRN = 15
 
 
 def native_stages(graph: Graph) -> list[list[Node]]:
@@ -49,6 +50,8 @@ def _has_kernel(graph: Graph, node: Node, its_readers: Sequence[Node | None]) ->
         return False
     if op == "Clip":
         return len(node.inputs) > 1
+    if op == "LRN":
+        return bool(node.attrs["beta"] == 0.75 and node.attrs["size"] <= _WIDEST_LRN)
     if op == "Resize":
         return bool(node.attrs["mode"] == "nearest")
     if op == "Slice":

@@ -1,54 +1,53 @@
 """Running a plan on NumPy arrays."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 
 import numpy as np
 
 from darkroast.engines.native.memory import Block, overlaid
-from darkroast.engines.native.plan import Plan, Region, View
-from darkroast.engines.native.threads import BoundSteps, run_now
-from darkroast.graph.core import Array, Graph
+from darkroast.engines.native.packing import pack
+from darkroast.engines.native.plan import Plan, Region
+from darkroast.engines.native.threads import BoundSteps, scratch_for
+from darkroast.graph.core import Array
 
 
 class Executable:
     """Callers in several threads share its weights, and each gets a workspace of its own."""
 
-    def __init__(self, graph: Graph, plan: Plan) -> None:
-        self._plan, self._layout = plan, overlaid(plan)
-        self._shapes = {name: graph.shape(name) for name in (*graph.inputs, *graph.outputs)}
-        self._weights = run_now(plan.packing, plan.threads)
+    def __init__(self, plan: Plan, version: Hashable = None) -> None:
+        self.plan, self.weights = plan, pack(plan, version)
         plan.packing.clear()  # it may hold copies of the weights
+        self._ports = [*plan.inputs.values(), *plan.outputs.values()]
+        self._scratch = scratch_for(plan.steps, plan.threads)
+        self._layout = overlaid(plan.steps, self._scratch, *(port.slot for port in self._ports))
         self._idle = [self._new_workspace()]
 
-    def _new_workspace(self) -> tuple[Block, BoundSteps]:
-        memory, weights = Block(self._layout), self._weights
+    def _new_workspace(self) -> tuple[list[Array], BoundSteps]:
+        memory, weights, plan = Block(self._layout), self.weights, self.plan
 
-        def place(region: Region) -> int:
-            return (weights if region.kind == "weights" else memory).address(region)
+        def place(region: Region) -> Array:
+            return weights[region].array if region.kind == "weights" else memory[region]
 
-        return memory, BoundSteps(self._plan.steps, place, self._plan.threads)
+        steps = BoundSteps(plan.steps, place, memory[self._scratch], plan.target, plan.threads)
+        return [memory[port.slot] for port in self._ports], steps
 
-    def __call__(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+    def __call__(
+        self, feeds: Mapping[str, Array], tick: Callable[[], object] | None = None
+    ) -> dict[str, Array]:
+        """`tick` is called before the first step, and after each."""
+        # An interrupted run never gives its workspace back, as helpers may still be at work in it.
         try:
-            memory, steps = self._idle.pop()
+            slots, steps = self._idle.pop()
         except IndexError:
-            memory, steps = self._new_workspace()
-        for name, view in self._plan.inputs.items():
-            target = _as_nchw(memory, view)
-            target[:] = feeds[name].reshape(target.shape)
-        for padded in self._plan.padded_inputs:
-            (top, left), (*_, height, width) = padded.corner, self._shapes[padded.value]
-            target = memory.floats(padded.region).reshape(padded.shape)
-            target[..., top : top + height, left : left + width] = feeds[padded.value]
-        steps.run()
-        results = {
-            name: np.array(_as_nchw(memory, view), order="C").reshape(self._shapes[name])
-            for name, view in self._plan.outputs.items()
-        }
-        self._idle.append((memory, steps))
+            slots, steps = self._new_workspace()
+        inputs = [
+            np.require(feeds[name], port.dtype, ["C", "A"]).reshape(port.shape)
+            for name, port in self.plan.inputs.items()
+        ]
+        results = {name: np.empty(p.shape, p.dtype) for name, p in self.plan.outputs.items()}
+        arrays = [*inputs, *results.values()]
+        for slot, array in zip(slots, arrays):
+            slot[0] = array.ctypes.data
+        steps.run(arrays, tick)
+        self._idle.append((slots, steps))
         return results
-
-
-def _as_nchw(memory: Block, view: View) -> Array:
-    pixels = memory.floats(view.region).reshape(view.batch, view.height, view.width, view.pitch)
-    return pixels[..., view.offset : view.offset + view.channels].transpose(0, 3, 1, 2)

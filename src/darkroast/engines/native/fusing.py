@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from darkroast.engines.native.coverage import ELEMENTWISE, GEMMS, POOLS
-from darkroast.engines.native.epilogue import Epilogue, Operand
+from darkroast.engines.native.kernels.epilogue import Epilogue, Operand
 from darkroast.engines.native.plan import Plan, View
 from darkroast.graph.core import Array, Graph, Node
 from darkroast.passes.folding import Affine, affine_after, channel_affine
@@ -24,6 +24,10 @@ class Group:
     def output(self) -> str:
         return self.tail[-1].outputs[0] if self.tail else self.result
 
+    @property
+    def nodes(self) -> list[Node]:
+        return [*filter(None, [self.head]), *(self.affine.nodes if self.affine else ()), *self.tail]
+
 
 def fuse(graph: Graph) -> list[Group]:
     """In an order in which they can run."""
@@ -42,7 +46,7 @@ def fuse(graph: Graph) -> list[Group]:
             shape = graph.shape(group.result)
             maps = (name for name in node.inputs if name and name not in graph.constants)
             group = Group(None, next(x for x in maps if graph.shape(x) == shape), tail=[node])
-        if node.op in (*GEMMS, *POOLS, *ELEMENTWISE, "Resize"):
+        if node.op in (*GEMMS, *POOLS, *ELEMENTWISE, "Resize", "LRN"):
             group.tail += _followers(graph, group.output, uses, order, taken)
             taken.update(follower.outputs[0] for follower in group.tail)
         groups.append(group)

@@ -1,11 +1,14 @@
 """Turning steps into machine code, which is kept in memory and on disk."""
 
+import _thread
+import atexit
 import ctypes
 import hashlib
 import os
-import threading
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from queue import SimpleQueue
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -17,67 +20,96 @@ from darkroast.engines.native.plan import Step
 
 Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
 _OBJECT = "kernel.o"
-_LOCK = threading.Lock()
-os.register_at_fork(
-    before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release
-)
+_addresses: dict[str, int] = {}
+
+_LOCK = _thread.allocate_lock()  # a process neither forks nor exits while a thread is in LLVM
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release
+    )
 
 
-class Compiler:
-    def __init__(self) -> None:
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-        features = llvm.get_host_cpu_features()
-        self.lanes = 16 if features.get("avx512f") else 8
-        self._cpu = {"cpu": llvm.get_host_cpu_name(), "features": features.flatten()}
-        self._machine = self._new_machine()
-        # An engine takes its machine over, so it gets one of its own.
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), self._new_machine())
-        self._addresses: dict[str, int] = {}
-
-    def _new_machine(self) -> Any:
-        target = llvm.Target.from_triple(llvm.get_process_triple())
-        return target.create_target_machine(**self._cpu, opt=2, jit=True)
-
-    def address(self, step: Step) -> int:
-        key = f"{variant(step)} {self.lanes}"
-        with _LOCK:
-            if key not in self._addresses:
-                name = f"{step.kernel.__name__}_{hashlib.sha256(key.encode()).hexdigest()[:16]}"
-                loaded = llvm.ObjectFileRef.from_data(self._kept_or_compiled(name, step))
-                self._engine.add_object_file(loaded)
-                self._engine.finalize_object()
-                self._addresses[key] = self._engine.get_function_address(name)
-            return self._addresses[key]
-
-    def _kept_or_compiled(self, name: str, step: Step) -> bytes:
-        key = disk.key_for(name, self._cpu, llvm.llvm_version_info)
-        if entry := disk.find(key):
-            with suppress(OSError):  # another process may have just evicted it
-                return (entry / _OBJECT).read_bytes()
-        compiled = self._compile(name, step)
-        disk.store(key, lambda folder: (folder / _OBJECT).write_bytes(compiled))
-        return compiled
-
-    def _compile(self, name: str, step: Step) -> bytes:
-        code = Code(name, self.lanes)
-        emit(code, step)
-        module = llvm.parse_assembly(code.finish(), llvm.create_context())
-        module.triple, module.data_layout = self._machine.triple, str(self._machine.target_data)
-        module.verify()
-        tuning = llvm.create_pipeline_tuning_options(speed_level=2)
-        # The kernels are unrolled and vectorised as they should be.
-        tuning.loop_unrolling = tuning.loop_vectorization = tuning.loop_interleaving = False
-        tuning.slp_vectorization = False
-        passes = llvm.create_pass_builder(self._machine, tuning)
-        passes.getModulePassManager().run(module, passes)
-        return bytes(self._machine.emit_object(module))
-
-
-def compiler() -> Compiler:
-    """The only one. Code lasts as long as its compiler, so two threads must not each make one."""
+@atexit.register
+def _let_llvm_finish() -> None:
     with _LOCK:
-        return _only_compiler()
+        pass
 
 
-_only_compiler = cache(Compiler)
+def address_of(step: Step) -> int:
+    """Of its kernel's code, which lasts as long as the process."""
+    if (key := variant(step)) not in _addresses:
+        _uninterrupted(lambda: _load(key, step))
+    return _addresses[key]
+
+
+def _uninterrupted(work: Callable[[], object]) -> None:
+    """Ctrl-C lands only in the main thread, where it could leave llvmlite's own lock held."""
+    outcome: SimpleQueue[Exception | None] = SimpleQueue()
+
+    def guarded() -> None:
+        try:
+            with _LOCK:
+                work()
+            outcome.put(None)
+        except Exception as error:
+            outcome.put(error)
+
+    try:
+        _thread.start_new_thread(guarded, ())
+    except RuntimeError:  # no thread can start
+        guarded()
+    if error := outcome.get():
+        raise error
+
+
+def _load(key: str, step: Step) -> None:
+    if key in _addresses:  # another thread was first
+        return
+    name = f"{step.kernel.__name__.strip('_')}_{hashlib.sha256(key.encode()).hexdigest()[:16]}"
+    engine = _engine(step.target.triple)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(_kept_or_compiled(name, step)))
+    engine.finalize_object()
+    _addresses[key] = engine.get_function_address(name)
+
+
+def _kept_or_compiled(name: str, step: Step) -> bytes:
+    key = disk.key_for(name, step.target, llvm.llvm_version_info)
+    if entry := disk.find(key):
+        with suppress(OSError):  # another process may have just evicted it
+            return (entry / _OBJECT).read_bytes()
+    machine, module = optimised(step, name)
+    compiled = bytes(machine.emit_object(module))
+    disk.store(key, lambda folder: (folder / _OBJECT).write_bytes(compiled))
+    return compiled
+
+
+def optimised(step: Step, name: str = "kernel") -> tuple[Any, Any]:
+    """LLVM's machine for the step's target, which need not be the host, and the kernel's module."""
+    code = Code(name, step.target)
+    emit(code, step)
+    machine = _machine(step.target.triple, step.target.cpu, step.target.features)
+    module = llvm.parse_assembly(code.finish(), llvm.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    # The kernels are unrolled and vectorised as they should be.
+    tuning.loop_unrolling = tuning.loop_vectorization = tuning.loop_interleaving = False
+    tuning.slp_vectorization = False
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    return machine, module
+
+
+def _new_machine(triple: str, cpu: str = "", features: str = "") -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(triple).create_target_machine(cpu, features, opt=2, jit=True)
+
+
+_machine = cache(_new_machine)
+
+
+@cache
+def _engine(triple: str) -> Any:
+    """It takes its machine over, so it gets one of its own."""
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(triple))

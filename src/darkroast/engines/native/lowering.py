@@ -1,18 +1,21 @@
 """From a graph whose every node has a kernel to a plan."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 
-from darkroast.engines.native import direct, windows, winograd
 from darkroast.engines.native.coverage import GEMMS, POOLS, VIEWS
-from darkroast.engines.native.epilogue import Epilogue
 from darkroast.engines.native.fusing import Group, epilogue_of, fuse
-from darkroast.engines.native.gemm import ConvWeights
-from darkroast.engines.native.plan import PaddedNCHW, Plan, Region, View
+from darkroast.engines.native.kernels import dense, direct, layout, lines, pools, sliding, winograd
+from darkroast.engines.native.kernels.epilogue import Epilogue
+from darkroast.engines.native.kernels.operations import Convolution, ConvWeights, Pool, Windowed
+from darkroast.engines.native.plan import Plan, Port, View
 from darkroast.graph.core import Graph, Node
 from darkroast.graph.windows import Window
 from darkroast.passes.structure import producers, readers
 
 FEW_CHANNELS = 4  # an input with no more is quicker to read as it comes
+_WIDEST_STEM = 16  # taps across, which are unrolled
 
 
 class Views(dict[str, View]):
@@ -54,68 +57,135 @@ class Views(dict[str, View]):
 
 
 def lower(graph: Graph, plan: Plan) -> Plan:
-    views, uses = Views(plan, graph), readers(graph)
+    views, uses, groups = Views(plan, graph), readers(graph), fuse(graph)
     for name in graph.inputs.values():
-        if graph.shape(name)[1] > FEW_CHANNELS or not all(
-            node and node.op == "Conv" and node.attrs["group"] == 1 for node in uses[name]
-        ):
-            plan.inputs[name] = views[name]
-    for group in fuse(graph):
-        node = group.head
-        if node and node.op == "Concat":
-            for part, start in views.starts(node.inputs):
-                place = views[group.output].part(start, views[part].channels)
-                if views[part] != place:
-                    windows.copy(plan, views[part], Epilogue(place))
-        elif not node or node.op not in VIEWS:
-            _add_kernel(plan, graph, group, views)
-    plan.outputs = {name: views[value] for name, value in graph.outputs.items()}
+        if graph.shape(name)[1] <= FEW_CHANNELS and all(map(_is_stem, uses[name])):
+            plan.inputs[name] = Port(graph.shape(name))
+        else:
+            layout.read(plan, name, views[name])
+    planes = {name: port for name, port in plan.inputs.items() if name not in views}
+    operations = {
+        group.output: _operation(plan, graph, group, views, planes)
+        for group in groups
+        if group.head and group.head.op in (*GEMMS, *POOLS)
+    }
+    by_output = {group.output: group for group in groups}
+    for chain in _chains(plan, groups, operations, uses):
+        with _attributing(plan, [node for value in chain for node in by_output[value].nodes]):
+            if chain[0] in operations:
+                add_chain(plan, [operations[value] for value in chain])
+            else:
+                _add_other(plan, graph, by_output[chain[0]], views)
+    for name, value in graph.outputs.items():
+        with _attributing(plan, by_output[value].nodes[-1:] if value in by_output else []):
+            layout.write(plan, name, views[value], graph.shape(value))
     return plan
 
 
-def _add_kernel(plan: Plan, graph: Graph, group: Group, views: Views) -> None:
-    node, epilogue = group.head, epilogue_of(plan, graph, group, views)
-    source = views[node.inputs[0] if node else group.result]
-    if node and node.op in GEMMS:
-        _add_convolution(plan, graph, group, source, epilogue)
-    elif node and node.op in POOLS:
-        mean = "padded mean" if node.attrs.get("count_include_pad") else "mean"
-        windows.pool(
-            plan, source, "max" if "Max" in node.op else mean, _windows(node, source), epilogue
-        )
+def _is_stem(node: Node | None) -> bool:
+    if not node or node.op != "Conv" or node.attrs["group"] > 1:
+        return False
+    return bool(max(node.attrs["dilations"]) == 1 and node.attrs["kernel_shape"][1] <= _WIDEST_STEM)
+
+
+@contextmanager
+def _attributing(plan: Plan, nodes: Sequence[Node]) -> Iterator[None]:
+    first = len(plan.steps)
+    yield
+    plan.steps[first:] = [replace(step, nodes=tuple(nodes)) for step in plan.steps[first:]]
+
+
+def _chains(
+    plan: Plan,
+    groups: Sequence[Group],
+    operations: Mapping[str, Windowed],
+    uses: Mapping[str, list[Node | None]],
+) -> list[list[str]]:
+    """The outputs of groups that one kernel makes in turn, of which it stores only the last."""
+    chains = {group.output: [group.output] for group in groups}  # by their last
+    links = [
+        (source, group.output)
+        for group in groups
+        if group.head and group.output in operations
+        if (source := group.head.inputs[0]) in operations and uses[source] == [group.head]
+    ]
+    # A convolution between two windows joins the second, and its own wide map is never stored.
+    for source, reader in links:
+        first, second = operations[source], operations[reader]
+        if isinstance(first, Convolution) and len(chains[source]) == 1:
+            form = None if first.planes else winograd.choose(plan, first)
+            if (form and winograd.can_pool(form, second)) or (
+                sliding.can_feed(first) and sliding.can_slide(second)
+            ):
+                chains[reader][:0] = chains.pop(source)
+    for source, reader in links:
+        first, second = operations[source], operations[reader]
+        is_free = source in chains and reader in chains
+        is_depthwise = isinstance(first, Convolution) and sliding.can_slide(first)
+        if is_free and is_depthwise and sliding.can_follow(plan, second):
+            chains[reader][:0] = chains.pop(source)
+    return list(chains.values())
+
+
+def add_chain(plan: Plan, chain: Sequence[Windowed]) -> None:
+    """Choose the kernel for one operation, or for several that `_chains` has joined."""
+    first, last = chain[0], chain[-1]
+    own = plan.for_channels(first.target.channels)
+    if not isinstance(first, Convolution):
+        assert isinstance(first, Pool)
+        pools.pool(own, first)
+    elif sliding.can_slide(first):
+        after = last if isinstance(last, Convolution) and last is not first else None
+        sliding.slide(plan, None, first, after)
+    elif len(chain) > 1 and sliding.can_feed(first):
+        after = last if isinstance(last, Convolution) and len(chain) == 3 else None
+        sliding.slide(plan, first, chain[1], after)
+    elif first.planes:
+        lines.convolve_planes(own, first)
+    elif form := winograd.choose(plan, first):
+        winograd.convolve(own, first, form, last if len(chain) > 1 else None)
+    elif dense.suits(first):
+        dense.multiply(own, first)
     else:
-        windows.copy(plan, source, epilogue)
+        direct.convolve(own, first)
 
 
-def _add_convolution(
-    plan: Plan, graph: Graph, group: Group, source: View, epilogue: Epilogue
-) -> None:
-    node, affine = group.head, group.affine
-    assert node and affine
-    weights, axes = graph.constants[node.inputs[1]], _windows(node, source)
+def _operation(
+    plan: Plan, graph: Graph, group: Group, views: Views, planes: Mapping[str, Port]
+) -> Windowed:
+    node = group.head
+    assert node
+    source, epilogue = views[node.inputs[0]], epilogue_of(plan, graph, group, views)
+    windows = _windows(node, source)
+    if not group.affine:
+        if "Max" in node.op:
+            return Pool(source, windows, epilogue, "max")
+        counts_padding = node.attrs.get("count_include_pad")
+        return Pool(source, windows, epilogue, "padded mean" if counts_padding else "mean")
+    weights = graph.constants[node.inputs[1]]
     if node.op == "Gemm":
         weights = weights if node.attrs["transB"] else weights.T
         weights = weights.reshape(-1, source.channels, source.height, source.width)
-    filters, groups = ConvWeights(weights, affine.scale, affine.shift), node.attrs.get("group", 1)
-    if node.inputs[0] in graph.inputs.values() and node.inputs[0] not in plan.inputs:
-        height, width = (
-            size + axis.before + axis.after
-            for size, axis in zip((source.height, source.width), axes)
-        )
-        region = Region(source.batch * source.channels * height * width, "reserved")
-        shape = source.batch, source.channels, height, width
-        plan.padded_inputs.append(
-            PaddedNCHW(node.inputs[0], region, shape, (axes[0].before, axes[1].before))
-        )
-        direct.convolve(plan, plan.padded_inputs[-1], filters, axes, epilogue)
-    elif 1 < groups == source.channels == len(weights) and (
-        weights[0].size <= windows.MOST_DEPTHWISE_TAPS
-    ):
-        windows.convolve_depthwise(plan, source, filters, axes, epilogue)
-    elif groups == 1 and (form := winograd.choose(plan, filters, axes, epilogue.target)):
-        winograd.convolve(plan, source, filters, axes, epilogue, form)
-    else:
-        direct.convolve(plan, source, filters, axes, epilogue)
+    filters = ConvWeights(weights, group.affine.scale, group.affine.shift)
+    return Convolution(source, windows, epilogue, filters, planes.get(node.inputs[0]))
+
+
+def _add_other(plan: Plan, graph: Graph, group: Group, views: Views) -> None:
+    node = group.head
+    if node and node.op == "Concat":
+        for part, start in views.starts(node.inputs):
+            place = views[group.output].part(start, views[part].channels)
+            if views[part] != place:
+                pools.copy(plan.for_channels(place.channels), views[part], Epilogue(place))
+    elif not node or node.op not in VIEWS:
+        epilogue = epilogue_of(plan, graph, group, views)
+        source = views[node.inputs[0] if node else group.result]
+        plan = plan.for_channels(source.channels)
+        if node and node.op == "LRN":
+            factors = (node.attrs[key] for key in ("size", "alpha", "bias"))
+            pools.normalise(plan, source, epilogue, *factors)
+        else:
+            pools.copy(plan, source, epilogue)
 
 
 def _windows(node: Node, source: View) -> list[Window]:

@@ -5,46 +5,48 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from darkroast.engines.native.arguments import regions
-from darkroast.engines.native.plan import LINE, Plan, Region, round_up
+from darkroast.engines.native.plan import ALIGNMENT, Region, Step, round_up
 from darkroast.graph.core import Array
 
+_HUGE_PAGE = 2**21
 
-def aligned_zeros(count: int) -> Array:
-    """Floats that start at a cache line, with room for a vector's read past the end."""
-    padded = np.zeros(count + 2 * LINE, np.float32)
-    start = -padded.ctypes.data // 4 % LINE
-    return padded[start : start + count]
+
+def _allocate(size: int) -> Array:
+    """Bytes of any content, with room for a vector's read past the end.
+
+    On Linux, NumPy asks for huge pages from 4 MB up. They spare the TLB, and spread a map evenly
+    over the cache's sets.
+    """
+    unit = _HUGE_PAGE if size > _HUGE_PAGE // 2 else ALIGNMENT
+    padded = np.empty(round_up(size + ALIGNMENT, unit) + unit, np.uint8)
+    return padded[-padded.ctypes.data % unit :][:size]
 
 
 class Block:
     def __init__(self, offsets: Mapping[Region, int]) -> None:
         self._offsets = offsets
-        self._floats = aligned_zeros(max((at + r.size for r, at in offsets.items()), default=0))
-        self._address: int = self._floats.ctypes.data
+        self._bytes = _allocate(max((at + r.nbytes for r, at in offsets.items()), default=0))
+        for region in offsets:
+            if region.kind == "reserved":
+                self[region].fill(0)
 
-    def address(self, region: Region) -> int:
-        return self._address + 4 * self._offsets[region]
-
-    def floats(self, region: Region) -> Array:
-        return self._floats[self._offsets[region] :][: region.size]
+    def __getitem__(self, region: Region) -> Array:
+        start = self._offsets[region]
+        return self._bytes[start : start + region.nbytes].view(region.dtype)[: region.size]
 
 
 def in_a_row(used: Iterable[Region]) -> dict[Region, int]:
     offsets, end = {}, 0
     for region in dict.fromkeys(used):
-        offsets[region], end = end, end + round_up(region.size, LINE)
+        offsets[region], end = end, end + region.nbytes
     return offsets
 
 
-def overlaid(plan: Plan) -> dict[Region, int]:
+def overlaid(steps: Sequence[Step], *reserved: Region) -> dict[Region, int]:
     """Places for a run's regions. A passing one takes the first gap, which is still in cache."""
-    moments: Sequence[Sequence[Region]] = [
-        [view.region for view in plan.inputs.values()],
-        *([r for r in regions(step) if r.kind != "weights"] for step in plan.steps),
-        [view.region for view in plan.outputs.values()],
-    ]
-    offsets = in_a_row(r for used in moments for r in used if r.kind == "reserved")
-    floor = sum(round_up(region.size, LINE) for region in offsets)
+    moments = [[r for r in regions(step) if r.kind != "weights"] for step in steps]
+    offsets = in_a_row(r for used in (reserved, *moments) for r in used if r.kind == "reserved")
+    floor = sum(region.nbytes for region in offsets)
     last_use = {region: moment for moment, used in enumerate(moments) for region in used}
     live: list[Region] = []
     for moment, used in enumerate(moments):
@@ -53,9 +55,9 @@ def overlaid(plan: Plan) -> dict[Region, int]:
             if region not in offsets:
                 start = floor
                 for other in sorted(live, key=offsets.__getitem__):
-                    if start + region.size <= offsets[other]:
+                    if start + region.nbytes <= offsets[other]:
                         break
-                    start = offsets[other] + round_up(other.size, LINE)
+                    start = offsets[other] + other.nbytes
                 offsets[region] = start
                 live.append(region)
     return offsets

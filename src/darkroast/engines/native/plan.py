@@ -8,9 +8,10 @@ from typing import Literal
 
 import numpy as np
 
-from darkroast.graph.core import Array
+from darkroast.engines.native.target import Target
+from darkroast.graph.core import Array, Node
 
-LINE = 16  # floats in a cache line
+ALIGNMENT = 128  # bytes: the longest cache line, and more than any vector
 
 
 def ceil_div(count: int, unit: int) -> int:
@@ -22,9 +23,15 @@ def round_up(count: int, unit: int) -> int:
     return ceil_div(count, unit) * unit
 
 
+def aligned_zeros(count: int, dtype: str = "float32") -> Array:
+    size = count * np.dtype(dtype).itemsize
+    padded = np.zeros(size + ALIGNMENT, np.uint8)
+    return padded[-padded.ctypes.data % ALIGNMENT :][:size].view(dtype)
+
+
 @dataclass(frozen=True, eq=False)
 class Region:
-    """Floats whose place is chosen later.
+    """Elements whose place is chosen later.
 
     A passing region is shared with others that are used at other times. A reserved one is not, and
     starts as zeros. Weights are filled once, and serve every run.
@@ -32,6 +39,15 @@ class Region:
 
     size: int
     kind: Literal["passing", "reserved", "weights"] = "passing"
+    dtype: str = "float32"
+
+    @property
+    def itemsize(self) -> int:
+        return np.dtype(self.dtype).itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return round_up(self.size * self.itemsize, ALIGNMENT)
 
 
 @dataclass(frozen=True)
@@ -63,56 +79,74 @@ class View:
 
 
 @dataclass(frozen=True)
+class Port:
+    """An array of the caller's, which differs in each run. Kernels find its address in `slot`."""
+
+    shape: tuple[int, ...]
+    dtype: str = "float32"
+    slot: Region = field(default_factory=lambda: Region(1, "reserved", "int64"))
+
+
+@dataclass(frozen=True)
 class Step:
     """`kernel(code, **arguments)` writes the code, which then runs once for each task."""
 
     kernel: Callable[..., None]
     arguments: Mapping[str, object]
+    target: Target
     tasks: int
     scratch: int = 0  # floats for each thread
+    nodes: tuple[Node, ...] = ()  # whose work it does
 
 
 @dataclass
 class Plan:
-    lanes: int
+    target: Target
     threads: int
-    optimize: str
-    packing: list[Step] = field(default_factory=list)  # run once, to lay out the weights
+    optimize: str = "speed"
+    packing: dict[Region, Step] = field(default_factory=dict)  # each fills its weights once
     steps: list[Step] = field(default_factory=list)
-    inputs: dict[str, View] = field(default_factory=dict)
-    padded_inputs: list[PaddedNCHW] = field(default_factory=list)
-    outputs: dict[str, View] = field(default_factory=dict)
-    _zeros = Region(0)
+    inputs: dict[str, Port] = field(default_factory=dict)
+    outputs: dict[str, Port] = field(default_factory=dict)
+
+    @property
+    def lanes(self) -> int:
+        return self.target.lanes
+
+    def for_channels(self, channels: int) -> Plan:
+        """The same plan, for adding the kernels that make so many channels."""
+        return replace(self, target=self.target.for_channels(channels))
+
+    def step(
+        self, kernel: Callable[..., None], tasks: int, scratch: int = 0, /, **arguments: object
+    ) -> Step:
+        return Step(kernel, arguments, self.target, tasks, scratch)
+
+    def add(
+        self, kernel: Callable[..., None], tasks: int, scratch: int = 0, /, **arguments: object
+    ) -> None:
+        self.steps.append(self.step(kernel, tasks, scratch, **arguments))
+
+    def pitch(self, channels: int) -> int:
+        """Kernels read and write whole vectors, so a pixel has room for that."""
+        pitch = round_up(channels, self.target.for_channels(channels).lanes)
+        # Else neighbouring pixels would fight for a cache set.
+        return pitch + self.target.line * (pitch % 128 == 0)
 
     def new_view(self, batch: int, channels: int, height: int = 1, width: int = 1) -> View:
-        """Kernels read and write whole vectors, so a pixel has room for that."""
-        pitch = round_up(channels, self.lanes)
-        pitch += LINE * (pitch % 128 == 0)  # or neighbouring pixels would fight for a cache set
-        region = Region(batch * height * width * pitch)
-        return View(region, batch, channels, height, width, pitch)
+        pitch = self.pitch(channels)
+        return View(Region(batch * height * width * pitch), batch, channels, height, width, pitch)
 
     def by_channel(self, values: Array, channels: int) -> Array:
         """With room for the widest read past the end."""
-        padded = np.zeros(channels + 4 * self.lanes, np.float32)
+        padded = aligned_zeros(channels + ALIGNMENT)
         padded[:channels] = values.ravel()
         return padded
 
-    def zeros(self, count: int) -> Region:
+    def zeros(self, count: int) -> Array:
         """What a kernel reads in place of pixels outside the map."""
-        if self._zeros.size < count + LINE:
-            self._zeros = Region(count + LINE, "reserved")
-        return self._zeros
+        return aligned_zeros(count + ALIGNMENT)
 
     def grain(self, count: int, least: int = 1) -> int:
         """How many of `count` items make a task, so that the threads finish together."""
         return max(least, ceil_div(count, 8 * self.threads))
-
-
-@dataclass(frozen=True)
-class PaddedNCHW:
-    """An input that stays NCHW, inside a border of zeros."""
-
-    value: str
-    region: Region
-    shape: tuple[int, int, int, int]  # with the border
-    corner: tuple[int, int]

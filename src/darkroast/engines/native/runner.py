@@ -1,18 +1,21 @@
 """A whole graph on the kernels, with ONNX Runtime before, between and after them."""
 
 import math
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
 
 from darkroast.engines import EngineOptions, Runner
-from darkroast.engines.cores import usable_cores
+from darkroast.engines.cores import fast_cores
 from darkroast.engines.native.coverage import native_stages
 from darkroast.engines.native.executable import Executable
-from darkroast.engines.native.jit import compiler
 from darkroast.engines.native.lowering import FEW_CHANNELS, lower
 from darkroast.engines.native.plan import Plan
+from darkroast.engines.native.target import host
 from darkroast.engines.onnxruntime import compile_onnxruntime
-from darkroast.graph.core import Array, Graph
+from darkroast.graph.core import Array, Graph, Node
 from darkroast.graph.weights import Weights
 from darkroast.passes.activations import spell_out_mish
 from darkroast.passes.pipelines import for_native
@@ -51,22 +54,51 @@ def _stages(graph: Graph) -> Iterator[Stage]:
     yield from stage(list(graph.outputs.values()), is_native=False)
 
 
+@dataclass(frozen=True)
+class NativeRunner:
+    stages: Sequence[tuple[Stage, Runner]]
+    outputs: Mapping[str, str]
+
+    def __call__(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        values = dict(feeds)
+        for _, runner in self.stages:
+            values |= runner(values)
+        return {name: values[value] for name, value in self.outputs.items()}
+
+    def profile(self, feeds: Mapping[str, Array]) -> list[tuple[Sequence[Node], float]]:
+        """The nodes and the seconds of each step in one run. ONNX Runtime's stage is one step."""
+        values, found = dict(feeds), list[tuple[Sequence[Node], float]]()
+        for stage, runner in self.stages:
+            times: list[float] = []
+            tick = partial(_note_time, times)
+            if isinstance(runner, Executable):
+                values |= runner(values, tick)
+                parts = [step.nodes for step in runner.plan.steps]
+            else:
+                tick()
+                values |= runner(values)
+                tick()
+                parts = [tuple(stage.graph.nodes)]
+            found += zip(parts, (end - start for start, end in pairwise(times)))
+        return found
+
+    @property
+    def threads(self) -> int:
+        return max((r.plan.threads for _, r in self.stages if isinstance(r, Executable)), default=1)
+
+
+def _note_time(times: list[float]) -> None:
+    times.append(time.perf_counter())
+
+
 def compile_native(
     graph: Graph, weights: Weights, options: EngineOptions, *, cached: bool
-) -> Runner | None:
+) -> NativeRunner | None:
     """None, if the engine was not asked for by name and would spend its gain on changing layout."""
     stages, outputs = split(graph, weights)
     if options.engine == "auto" and not _pays([stage.graph for stage in stages if stage.is_native]):
         return None
-    runners = [_compile(stage, weights, options, cached) for stage in stages]
-
-    def run(feeds: Mapping[str, Array]) -> dict[str, Array]:
-        values = dict(feeds)
-        for runner in runners:
-            values |= runner(values)
-        return {name: values[value] for name, value in outputs.items()}
-
-    return run
+    return NativeRunner([(s, _compile(s, weights, options, cached)) for s in stages], outputs)
 
 
 def _flops(graph: Graph) -> int:
@@ -84,9 +116,11 @@ def _pays(parts: Sequence[Graph]) -> bool:
 def _compile(stage: Stage, weights: Weights, options: EngineOptions, cached: bool) -> Runner:
     # The time is work / threads + waking * threads, which is least at this square root.
     best = max(math.isqrt(_flops(stage.graph) // _FLOPS_PER_WAKING), 1)
-    worthwhile = min(best, options.threads or usable_cores())
+    worthwhile = min(best, options.threads or fast_cores())
     if not stage.is_native:
         options = replace(options, threads=worthwhile, takes_turns=True)
         return compile_onnxruntime(spell_out_mish(stage.graph), weights, options, cached=cached)
-    plan = Plan(compiler().lanes, options.threads or worthwhile, options.optimize)
-    return Executable(stage.graph, lower(stage.graph, plan))
+    target = host()
+    assert target
+    plan = Plan(target, options.threads or worthwhile, options.optimize)
+    return Executable(lower(stage.graph, plan), (id(weights), weights.version))

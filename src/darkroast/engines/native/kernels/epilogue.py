@@ -2,14 +2,14 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import numpy as np
 
 from darkroast.engines.native.arguments import NHWC, Struct
-from darkroast.engines.native.code import Int, Integer, Pointer, Vector
+from darkroast.engines.native.code import Floats, Int, Integer, Vector
 from darkroast.engines.native.plan import View
 from darkroast.graph.core import Array
 
@@ -68,6 +68,7 @@ OPERATIONS: dict[str, Callable[..., Vector]] = {
     "Min": lambda a, b: a.at_most(b),
     "PRelu": lambda x, slope: (x * slope).where(x < 0, x),
     "Leaky": lambda x, slope: x.at_least(x * slope),  # for a slope between 0 and 1
+    "Where": lambda mask, a, b: a.where(mask > 0, b),
     "Sqrt": lambda x: x.sqrt(),
     "Sigmoid": _sigmoid,
     "Tanh": _tanh,
@@ -75,17 +76,22 @@ OPERATIONS: dict[str, Callable[..., Vector]] = {
 }
 
 
-class Output(Struct):
-    """An `Epilogue`, as a kernel sees it."""
+class Finish(Struct):
+    """An `Epilogue`'s arithmetic, as a kernel sees it."""
 
-    target: NHWC
     operations: Operations
     tensors: list[NHWC]
-    by_channel: list[Pointer]
+    by_channel: list[Floats]
 
-    def evaluate(self, results: Sequence[Result], channel: Integer) -> list[Vector]:
-        """Of one, two or four results at once, so that their long chains of operations overlap."""
-        code = self.target.start.code
+    def apply(self, results: Sequence[Result], channel: Integer) -> Iterator[Vector]:
+        """Up to four results go together, so that their long chains of operations overlap."""
+        while results:
+            count = next(n for n in (4, 2, 1) if n <= len(results))
+            yield from self._evaluate(results[:count], channel)
+            results = results[count:]
+
+    def _evaluate(self, results: Sequence[Result], channel: Integer) -> list[Vector]:
+        code = results[0][1].code
         values = [code.join([vector for _, vector in results])]
 
         def read(operand: Operand) -> Vector:
@@ -102,10 +108,13 @@ class Output(Struct):
             values.append(OPERATIONS[operation](*map(read, operands)))
         return values[-1].parts()
 
+
+class Output(Finish):
+    """A whole `Epilogue`."""
+
+    target: NHWC
+
     def store(self, results: Sequence[Result], channel: Integer) -> None:
         """Apply the operations and store the results, in order."""
-        while results:
-            count = next(n for n in (4, 2, 1) if n <= len(results))
-            some, results = results[:count], results[count:]
-            for (pixel, _), vector in zip(some, self.evaluate(some, channel)):
-                self.target.at(pixel, channel).store(vector)
+        for (pixel, _), vector in zip(results, self.apply(results, channel)):
+            self.target.at(pixel, channel).store(vector)

@@ -1,0 +1,188 @@
+"""GEMM, the heart of every convolution: a tile of pixels times a panel of weights, in registers.
+
+A panel holds the weights of a few vectors' worth of outputs, with those of one input side by side.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from darkroast.engines.native.arguments import Struct
+from darkroast.engines.native.code import Code, Floats, Int, Integer, Vector
+from darkroast.engines.native.kernels.epilogue import Output, Result
+from darkroast.engines.native.kernels.operations import ConvWeights
+from darkroast.engines.native.plan import Plan, Region, ceil_div, round_up
+from darkroast.engines.native.target import Tile
+
+
+def choose_tile(plan: Plan, outputs: int, *, groups: int = 1, widest: int = 4) -> Tile:
+    """The one that wastes least. A single vector needs a load for each product, and is slower."""
+    columns = ceil_div(outputs // groups, plan.lanes)
+    fitting = [
+        tile
+        for tile in plan.target.tiles
+        if tile.vectors <= widest and (groups == 1 or columns % tile.vectors == 0)
+    ]
+    return min(fitting, key=lambda t: round_up(columns, t.vectors) * (1 + (t.vectors == 1) / 4))
+
+
+def rows_for(tile: Tile, pixels: int) -> int:
+    """The tile's own, unless `row_groups` could not make up so many pixels exactly."""
+    groups = ceil_div(pixels, tile.rows)
+    return tile.rows if pixels >= max(groups * (tile.rows - 1), 1) else ceil_div(pixels, groups)
+
+
+def row_groups(code: Code, first: Integer, end: Int, rows: int) -> Iterator[tuple[Int, int]]:
+    """Emit the loop's body for full groups of rows, and for groups of one row fewer.
+
+    Together they make up most counts. If not, the last steps back, and repeats some results.
+    """
+    count = end - first
+    full = (count - (count + (rows - 1)) // rows * (rows - 1)).at_least(0)
+    boundary = full * rows + first
+    for top in code.range(boundary, start=first, step=rows):
+        yield top, rows
+    if rows > 1:
+        for top in code.range(end, start=boundary, step=rows - 1):
+            yield top.at_most(end - (rows - 1)), rows - 1
+
+
+class Accumulators:
+    def __init__(self, code: Code, rows: int, initial: Sequence[Vector]) -> None:
+        self._code = code
+        self.rows = [[code.variable(vector) for vector in initial] for _ in range(rows)]
+
+    def add(self, inputs: Sequence[Floats], weights: Floats, count: int) -> None:
+        """Add the next `count` inputs of each row, times their weights."""
+        lanes, vectors = self._code.lanes, len(self.rows[0])
+        by_lane = self._code.target.by_lane and count % lanes == 0
+        for k in range(count):
+            if by_lane and k % lanes == 0:
+                held = [(source + k).load() for source in inputs]
+            factors = [(weights + (k * vectors + i) * lanes).load() for i in range(vectors)]
+            for j, row in enumerate(self.rows):
+                x = held[j].lane(k % lanes) if by_lane else (inputs[j] + k).load_broadcast()
+                for total, factor in zip(row, factors):
+                    total.value += x * factor
+
+    def column(self, index: int, top: Int) -> list[Result]:
+        return [(top + j, row[index].value) for j, row in enumerate(self.rows)]
+
+    def store(self, output: Output, top: Int, channel: Int) -> None:
+        for index in range(len(self.rows[0])):
+            column = channel + index * self._code.lanes
+            with self._code.when(column < output.target.channels):
+                output.store(self.column(index, top), column)
+
+
+class Prefetcher:
+    """Fetches what will be needed next from memory, a little in each round of the arithmetic."""
+
+    def __init__(self, start: Floats, pace: Int, lines: int = 1) -> None:
+        self._start, self._pace, self._lines = start, pace, lines
+        self._done = start.code.variable(start.code.int(0))
+
+    def advance(self) -> None:
+        for line in range(self._lines):
+            (self._start + self._done.value + line * self._start.code.target.line).prefetch()
+        self._done.value += self._pace
+
+
+class Panels(Struct):
+    """A convolution's packed weights, and the tile that goes with them."""
+
+    weights: Floats
+    bias: Floats
+    depth: Int
+    rows: int
+    vectors: int
+    unroll: int  # inputs in a round of the innermost loop
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.weights.code.lanes
+
+    def at(self, channel: Int, position: Integer = 0) -> Floats:
+        """In the panel that starts at this output."""
+        return self.weights + channel * self.depth + channel.code.int(position) * self.width
+
+    def start(self, rows: int, channel: Int) -> Accumulators:
+        code = channel.code
+        biases = [(self.bias + channel + i * code.lanes).load() for i in range(self.vectors)]
+        return Accumulators(code, rows, biases)
+
+    def multiply(
+        self,
+        sums: Accumulators,
+        inputs: Sequence[Floats],
+        weights: Floats,
+        count: Int,
+        ahead: Prefetcher | None = None,
+    ) -> None:
+        for k in count.code.range(count, step=self.unroll):
+            if ahead:
+                ahead.advance()
+            sums.add([source + k for source in inputs], weights + k * self.width, self.unroll)
+
+
+def panels(
+    plan: Plan, filters: ConvWeights, tile: Tile, pixels: int, *, by_tap: bool = True
+) -> dict[str, object]:
+    """A `Panels`, for runs of so many pixels."""
+    outputs, inputs = filters.weights.shape[:2]
+    return {
+        "weights": pack(plan, filters, tile.vectors * plan.lanes, by_tap=by_tap),
+        "bias": plan.by_channel(filters.shift, outputs),
+        "depth": filters.weights[0].size,
+        "rows": rows_for(tile, pixels),
+        "vectors": tile.vectors,
+        "unroll": math.gcd(inputs, 4) if by_tap else filters.weights.shape[3],
+    }
+
+
+class Unpacked(Struct):
+    """`ConvWeights`, as a packing kernel sees them."""
+
+    weights: Floats
+    scale: Floats
+    outputs: Int
+    inputs: Int
+    taps: Int
+
+    def load(self, first: Int, channel: Int, tap: Integer) -> Vector:
+        """Of a vector's worth of outputs. Past the last, it is repeated, with a scale of 0."""
+        outputs = [(first + lane).at_most(self.outputs - 1) for lane in range(first.code.lanes)]
+        starts = [output * self.inputs * self.taps for output in outputs]
+        weights = (self.weights + channel * self.taps + tap).gather(starts)
+        return weights * (self.scale + first.at_most(self.outputs)).load()
+
+
+def unpacked(plan: Plan, filters: ConvWeights) -> dict[str, object]:
+    outputs, inputs = filters.weights.shape[:2]
+    return {
+        "weights": np.require(filters.weights, np.float32, ["C", "A"]),
+        "scale": plan.by_channel(filters.scale, outputs),
+        "outputs": outputs,
+        "inputs": inputs,
+        "taps": filters.weights[0, 0].size,
+    }
+
+
+def pack(plan: Plan, filters: ConvWeights, width: int, *, by_tap: bool = True) -> Region:
+    """Panels, in which the inputs of each tap are together, or else the taps of each input."""
+    depth, count = filters.weights[0].size, ceil_div(len(filters.weights), width)
+    source = unpacked(plan, filters) | ({} if by_tap else {"inputs": depth, "taps": 1})
+    packed = Region(count * width * depth, "weights")
+    plan.packing[packed] = plan.step(_pack, count, source=source, packed=packed, width=width)
+    return packed
+
+
+def _pack(code: Code, source: Unpacked, packed: Floats, width: Int) -> None:
+    panel, line = packed + code.task * width * source.inputs * source.taps, code.target.line
+    for first in code.range(source.inputs, step=line):  # so that each line is read only once
+        for column in code.range(width, step=code.lanes):
+            for channel in code.range((first + line).at_most(source.inputs), start=first):
+                for tap in code.range(source.taps):
+                    weights = source.load(code.task * width + column, channel, tap)
+                    (panel + (tap * source.inputs + channel) * width + column).store(weights)

@@ -1,0 +1,108 @@
+"""Between the caller's NCHW arrays and the engine's own maps."""
+
+from collections.abc import Sequence
+
+from darkroast.engines.native.arguments import NHWC, Struct
+from darkroast.engines.native.code import Code, Floats, Int, Vector, Words
+from darkroast.engines.native.plan import Plan, Port, Region, View, ceil_div
+from darkroast.graph.windows import Window
+
+_TASK_FLOATS = 16_000
+
+
+def read(plan: Plan, name: str, view: View) -> None:
+    plan.inputs[name] = Port((view.batch, view.channels, view.height, view.width))
+    _add_transposition(plan, plan.inputs[name], view, is_output=False)
+
+
+def write(plan: Plan, name: str, view: View, shape: tuple[int, ...]) -> None:
+    plan.outputs[name] = Port(shape)
+    _add_transposition(plan, plan.outputs[name], view, is_output=True)
+
+
+def _add_transposition(plan: Plan, port: Port, view: View, *, is_output: bool) -> None:
+    plan, plane = plan.for_channels(view.channels), view.height * view.width
+    if plane < plan.lanes:
+        plan.add(_move_singly, view.batch, slot=port.slot, view=view, is_output=is_output)
+        return
+    blocks = max(plane // max(_TASK_FLOATS // view.channels, 128), 1)
+    arguments = {"slot": port.slot, "view": view, "blocks": blocks, "is_output": is_output}
+    plan.add(_transpose, view.batch * blocks, **arguments)
+
+
+def _move_singly(code: Code, slot: Words, view: NHWC, is_output: bool) -> None:
+    plane = view.height * view.width
+    for pixel in code.range(plane):
+        for channel in code.range(view.channels):
+            theirs = slot.pointer(0, Floats) + (code.task * view.channels + channel) * plane + pixel
+            ours = view.at(code.task * plane + pixel, channel)
+            source, target = (ours, theirs) if is_output else (theirs, ours)
+            target.store_first(source.load_broadcast(), 1)
+
+
+def _transposed(square: Sequence[Vector]) -> Sequence[Vector]:
+    half = len(square) // 2
+    for _ in range(half.bit_length()):
+        square = [x for a, b in zip(square[:half], square[half:]) for x in a.interleaved(b)]
+    return square
+
+
+def _transpose(code: Code, slot: Words, view: NHWC, blocks: Int, is_output: bool) -> None:
+    plane, picture, block = view.height * view.width, code.task // blocks, code.task % blocks
+    first, end = (plane * index // blocks for index in (block, block + 1))
+    planes, lanes = slot.pointer(0, Floats) + picture * view.channels * plane, code.lanes
+    for channel in code.range(view.channels, step=lanes):
+        # Channels past the last land on the last, which is stored after them.
+        rows = [planes + (channel + i).at_most(view.channels - 1) * plane for i in range(lanes)]
+        for start in code.range(end, start=first, step=lanes):
+            pixel = start.at_most(end - lanes)
+            theirs = [row + pixel for row in rows]
+            ours = [view.at(picture * plane + pixel + i, channel) for i in range(lanes)]
+            sources, targets = (ours, theirs) if is_output else (theirs, ours)
+            square = _transposed([source.load() for source in sources])
+            for target, vector in reversed(list(zip(targets, square))):
+                target.store(vector)
+
+
+class Padded(Struct):
+    """NCHW planes inside a border of zeros, which the sizes include."""
+
+    start: Floats
+    channels: Int
+    height: Int
+    width: Int
+
+
+def pad(plan: Plan, port: Port, windows: Sequence[Window]) -> dict[str, object]:
+    """Copy an input, and give its `Padded`."""
+    batch, channels, *sizes = port.shape
+    height, width = (size + w.before + w.after for size, w in zip(sizes, windows))
+    region = Region(batch * channels * height * width, "reserved")
+    padded = {"start": region, "channels": channels, "height": height, "width": width}
+    blocks = min(ceil_div(channels * height * width, 4 * _TASK_FLOATS), sizes[0])
+    plan.add(
+        _pad,
+        batch * blocks,
+        slot=port.slot,
+        padded=padded,
+        corner=windows[0].before * width + windows[1].before,
+        height=sizes[0],
+        width=sizes[1],
+        blocks=blocks,
+    )
+    return padded
+
+
+def _pad(
+    code: Code, slot: Words, padded: Padded, corner: Int, height: Int, width: Int, blocks: Int
+) -> None:
+    picture, block = code.task // blocks, code.task % blocks
+    first, whole = picture * padded.channels, width // code.lanes * code.lanes
+    for plane in code.range(first + padded.channels, start=first):
+        for y in code.range(height * (block + 1) // blocks, start=height * block // blocks):
+            source = slot.pointer(0, Floats) + (plane * height + y) * width
+            target = padded.start + corner + (plane * padded.height + y) * padded.width
+            for x in code.range(whole, step=code.lanes):
+                (target + x).store((source + x).load())
+            for x in code.range(width, start=whole):
+                (target + x).store_first((source + x).load_broadcast(), 1)

@@ -1,0 +1,58 @@
+"""The layers with windows, as the kernels are asked for them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from darkroast.engines.native.kernels.epilogue import Epilogue
+from darkroast.engines.native.plan import Port, View
+from darkroast.graph.core import Array
+from darkroast.graph.windows import Window
+
+
+@dataclass(frozen=True)
+class ConvWeights:
+    """Weights as (outputs, inputs, rows, columns). Each output is then scaled and shifted."""
+
+    weights: Array
+    scale: Array
+    shift: Array
+
+
+@dataclass(frozen=True)
+class Windowed:
+    source: View
+    windows: Sequence[Window]
+    epilogue: Epilogue
+
+    @property
+    def target(self) -> View:
+        return self.epilogue.target
+
+
+@dataclass(frozen=True)
+class Pool(Windowed):
+    kind: Literal["max", "mean", "padded mean"]  # the last counts the padding
+
+
+@dataclass(frozen=True)
+class Convolution(Windowed):
+    filters: ConvWeights
+    planes: Port | None = None  # the caller's NCHW array, which is read in place of `source`
+
+    @property
+    def groups(self) -> int:
+        return self.source.channels // int(self.filters.weights.shape[1])
+
+    @property
+    def depth(self) -> int:
+        """The multiply-adds for one result."""
+        return int(self.filters.weights[0].size)
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self.groups == 1 and not self.planes and all(w == Window(1) for w in self.windows)
+
+    @property
+    def is_depthwise(self) -> bool:
+        return 1 < self.groups == self.source.channels == self.target.channels

@@ -1,0 +1,30 @@
+"""The most arithmetic that a core can do, as measured."""
+
+import timeit
+
+from darkroast.engines.native.code import Code, Floats, Int
+from darkroast.engines.native.executable import Executable
+from darkroast.engines.native.plan import Plan, Region
+from darkroast.engines.native.target import Target
+
+_ROUNDS, _TRIES = 100_000, 30
+
+
+def peak_flops(target: Target) -> float:
+    """In a second, of a loop that only multiplies and adds in registers."""
+    plan, chains = Plan(target, threads=1), target.registers * 3 // 4
+    values = Region(chains * target.lanes, "reserved")
+    plan.add(_multiply_and_add, 1, values=values, rounds=_ROUNDS, chains=chains)
+    executable = Executable(plan)
+    seconds = min(timeit.repeat(lambda: executable({}), number=1, repeat=_TRIES))
+    return 2 * _ROUNDS * chains * target.lanes / seconds
+
+
+def _multiply_and_add(code: Code, values: Floats, rounds: Int, chains: int) -> None:
+    places = [values + i * code.lanes for i in range(chains)]
+    sums, x = [code.variable(place.load()) for place in places], values.load_broadcast()
+    for _ in code.range(rounds):
+        for total in sums:
+            total.value = total.value * x + x
+    for place, total in zip(places, sums):
+        place.store(total.value)
