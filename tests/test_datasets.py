@@ -271,6 +271,12 @@ def vocdevkit():
     return "set", SPLIT
 
 
+def converted_voc():
+    """The numbers are those of the text files, and only the XML has names."""
+    pictures("set/JPEGImages"), voc("set/Annotations"), yolo("set/labels")
+    return "set", WHOLE
+
+
 def capital_letters():
     pictures("set/wrapped/Images", suffix="JPG"), yolo("set/wrapped/LABELS", suffix="TXT")
     names_in("set/wrapped/Classes.txt")
@@ -302,7 +308,7 @@ def read(path, names=None, classes=2, splits=None):
         *(roboflow_yolo, roboflow_yolo_split, roboflow_darknet, roboflow_voc, roboflow_coco),
         *(cvat_yolo, cvat_voc, cvat_coco, cvat_xml, labelimg_yolo, labelimg_createml),
         *(label_studio_yolo, label_studio_coco, label_studio_json, label_studio_json_min),
-        *(capital_letters, images_and_annotations, labels_below_the_source),
+        *(converted_voc, capital_letters, images_and_annotations, labels_below_the_source),
     ],
 )
 def test_each_layout_gives_the_same_samples(export):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cache
 
 from darkroast import files
@@ -27,6 +28,7 @@ class DetectionReader:
         self._search = LabelSearch(prefers_label_folder=layout.prefers_label_folder)
         self._meanings = cache(self._declare_names_near)
         self.formats: dict[str, None] = {}  # of the labels that were read
+        self._twins: set[tuple[int | str, str]] = set()  # a class's number, and its name in VOC
 
     def read(self, split: str, findings: Findings) -> list[Sample]:
         samples: list[Sample] = []
@@ -70,6 +72,8 @@ class DetectionReader:
             if path.lower().endswith(".txt"):
                 self.formats["YOLO"] = None
                 boxes.add_darknet(path, meanings, has_keypoints=self._layout.has_keypoints)
+                if not meanings:
+                    self._pair_with_voc(picture, boxes.meanings)
                 return Sample(picture, where, boxes.array())
             annotations = read_annotations(path)
             self.formats[annotations.format] = None
@@ -79,6 +83,25 @@ class DetectionReader:
         except Error as error:
             findings.add(found.MALFORMED_LABEL, error.where, error.message)
             return Sample(picture, where, NO_BOXES)
+
+    def _pair_with_voc(self, picture: str, numbers: list[int | str]) -> None:
+        for path in self._search.label_files(picture, [".xml"])[:1]:
+            with suppress(Error):
+                boxes = [box for entry in read_annotations(path).entries for box in entry.boxes]
+                if len(boxes) == len(numbers):
+                    self._twins.update(zip(numbers, (box.name for box in boxes)))
+
+    def declare_voc_names(self, where: str) -> None:
+        """Name the numbers of labels that were converted from VOC files, if all of those agree."""
+        names = dict(self._twins)
+        is_clear = len(self._twins) == len(set(names.values())) == len(names) >= self._count
+        if (
+            names
+            and is_clear
+            and names.keys() == set(range(len(names)))
+            and not self._classes.names
+        ):
+            self._classes.declare([names[number] for number in range(len(names))], where)
 
     def _declare_names_near(self, *homes: str) -> Sequence[int | str]:
         """labelImg leaves a list in each folder that it worked in, and their orders may differ."""

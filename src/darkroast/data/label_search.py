@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 
 from darkroast.data.folders import LABEL_FOLDERS, PICTURE_FOLDERS, Folder, parent_of, split_of
@@ -27,10 +27,10 @@ class LabelSearch:
         self._folder = cache(Folder)
         self._label_folders = cache(self._find_label_folders)
 
-    def label_files(self, picture: str) -> list[str]:
+    def label_files(self, picture: str, suffixes: Sequence[str] = _SUFFIXES) -> list[str]:
         """Those of the first kind that the picture has, the one to be read first."""
         home, name = os.path.split(os.path.splitext(picture)[0])
-        for suffix in _SUFFIXES:
+        for suffix in suffixes:
             found = (folder.file(name + suffix) for folder in self._label_folders(home))
             if paths := list(filter(None, found)):
                 return paths

@@ -31,10 +31,12 @@ class BoxList:
         self._classes, self._findings = classes, findings
         self._rows: list[tuple[float, ...]] = []
         self._seen: set[tuple[float, ...]] = set()
+        self.meanings: list[int | str] = []  # of every box that was offered, in order
 
     def add(
         self, where: Where, meaning: int | str, box: Sequence[float], difficult: bool = False
     ) -> None:
+        self.meanings.append(meaning)
         if not all(map(math.isfinite, box)):
             self._findings.add(found.MALFORMED_LABEL, where, "needs finite coordinates")
         elif max(box) > 2:

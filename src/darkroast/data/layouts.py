@@ -196,7 +196,7 @@ def _by_folders(folder: Folder) -> Layout | None:
 
 
 def _by_lists(folder: Folder) -> Layout | None:
-    splits = defaultdict(list)
+    splits: dict[str, list[str]] = defaultdict(list)
     for path in folder.ending(".txt", ".list"):
         if split := split_of(Path(path).stem):
             _, first = next(files.numbered_lines(files.read_text(path)), (0, ""))

@@ -100,6 +100,7 @@ def _read_boxes(request: _Request) -> _Reading:
         elif needs_all:
             with suppress(Error):
                 reader.read(split, Findings())
+    reader.declare_voc_names(f"the VOC files of {request.data.path}")
     if request.data.difficult and "valid" in sets:
         sets["valid"] = _with_difficult(sets["valid"], request.data.difficult, classes, findings)
     labels = " and ".join(reader.formats) + " labels" if reader.formats else ""
