@@ -1,6 +1,7 @@
 """Datasets as tools export them give the samples that they would in Darknet's layout."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -355,8 +356,8 @@ def test_names_in_another_language_go_by_position_with_a_warning():
 
 
 def test_darknets_coco_names_match_cocos_own():
-    darknet(), write("set/obj.names", "motorcycle\npotted plant")
-    found = read("set", ["pottedplant", "motorbike"])
+    darknet(), write("set/obj.names", "motorcycle\nPotted cafe\u0301")
+    found = read("set", ["pottedcaf\xe9", "motorbike"])
     assert found.class_counts("train").tolist() == [2, 1]
 
 
@@ -398,6 +399,22 @@ def test_faults_are_named(name, text, said):
     label_studio_yolo(), write(name, text)
     outcome = run("check", "set", status=2 if name.endswith(("yaml", "xml")) else 1)
     assert said in outcome.out + outcome.err
+
+
+def test_a_missing_list_is_traced_to_its_line():
+    darknet(), Path("set/valid.txt").unlink()
+    assert "obj.data:2: set/valid.txt: no such file" in run("check", "set/obj.data", status=2).err
+
+
+def test_roboflow_lists_a_split_that_it_left_empty():
+    roboflow_yolo(), shutil.rmtree("set/valid")
+    with pytest.warns(darkroast.Notice, match="validation split"):
+        assert "2 training and 1 test pictures" in read("set").summary
+
+
+def test_the_sheet_never_replaces_a_picture():
+    picture("set/labels.jpg"), write("set/labels.txt", "")
+    assert "would overwrite" in run("check", "set", "--out", "set", status=2).err
 
 
 def test_coco_faults_are_named():

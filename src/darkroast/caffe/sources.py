@@ -163,9 +163,11 @@ class ImageSource(Source):
     def _planes(self, name: str, listed: Place) -> Array:
         options = self.options
         path = files.locate(options.root_folder + name, listed.file)
-        return read_planes(
-            path, 3 if options.is_color else 1, (options.new_width, options.new_height)
-        )
+        size = options.new_width, options.new_height
+        try:
+            return read_planes(path, 3 if options.is_color else 1, size)
+        except Error as error:
+            raise Error(f"{path}: {error.message}", where=listed, hint=error.hint) from error
 
     def row_shape(self) -> tuple[int, ...]:
         name, _, listed = self._entries[0]

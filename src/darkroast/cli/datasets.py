@@ -91,7 +91,7 @@ def check(
 
     Example: `darkroast check net.cfg --data obj.data --out report`
     """
-    from darkroast import zoo
+    from darkroast import files, zoo
     from darkroast.images.drawing import save_picture
     from darkroast.projects.check import check_project
 
@@ -105,7 +105,9 @@ def check(
         {split: dataset.class_counts(split) for split in dataset.splits},
     )
     if out and (sheet := dataset.sheet()):
-        save_picture(sheet, path := os.path.join(out, "labels.jpg"))
+        path = os.path.join(out, "labels.jpg")
+        files.Inputs(s.picture for own in dataset.splits.values() for s in own).protect(path)
+        save_picture(sheet, path)
         output.say(f"wrote {path}")
     if json:
         output.print_json(

@@ -1,8 +1,9 @@
 """The `.data` file, which names a project's lists, class names and folders."""
 
 import os
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from darkroast import files
 from darkroast.darknet.text import Section, parse_sections
@@ -10,7 +11,7 @@ from darkroast.data.folders import locate
 from darkroast.data.layouts import Layout, file_layout, folder_layout, of_splits, unwrapped
 from darkroast.data.names import read_names
 from darkroast.data.samples import is_picture_list
-from darkroast.errors import Error
+from darkroast.errors import Error, Place
 
 
 @dataclass(frozen=True)
@@ -27,19 +28,26 @@ class DataFile:
     top: int | None = None
     save_every: int | None = None  # iterations between numbered checkpoints
     save_last_every: int | None = None
+    named_at: Mapping[str, Place] = field(default_factory=dict)  # the line of each path
 
     def names(self, classes: int = 0) -> list[str] | None:
         path = self.names_path or self.labels_path
-        return read_names(path, classes) if path else self.layout.names
+        return read_names(self._existing(path), classes) if path else self.layout.names
 
     def needed(self, split: str) -> tuple[str, ...]:
         if split in self.layout.splits:
-            return self.layout.splits[split]
+            return tuple(map(self._existing, self.layout.splits[split]))
         if self.layout.is_export:
             raise Error(f"has no {split} split", where=self.path, hint="export it with one")
         raise Error(
             f"has no {split}=", where=self.path, hint=f"add {split}=FILE, a list of pictures"
         )
+
+    def _existing(self, path: str) -> str:
+        if not os.path.exists(path):
+            where, hint = self.named_at.get(path, self.path), files.missing(path).hint
+            raise Error(f"{path}: no such file", where=where, hint=hint)
+        return path
 
 
 def read_data_file(source: files.PathLike) -> DataFile:
@@ -70,9 +78,16 @@ def _parse(text: str, path: str, *, is_export: bool) -> DataFile:
             hint="check the order of the arguments",
         )
 
+    named_at = {}
+
     def located(*keys: str) -> str | None:
-        written = next(filter(None, map(section.written_path, keys)), None)
-        return locate(written, path, is_export=is_export) if written else None
+        for key in keys:
+            if written := section.written_path(key):
+                named_at[found := locate(written, path, is_export=is_export)] = section.place_of(
+                    key
+                )
+                return found
+        return None
 
     section.unsupported("map", "leaves")
     # CVAT writes a line for each subset, under the subset's own name.
@@ -91,6 +106,7 @@ def _parse(text: str, path: str, *, is_export: bool) -> DataFile:
         top=section.int("top", 0, least=0) or None,
         save_every=section.int("saveweights", 0, least=0) or None,
         save_last_every=section.int("savelast", 0, least=0) or None,
+        named_at=named_at,
     )
     if is_export and list(layout.splits) == ["train"]:
         data = replace(data, layout=replace(of_splits(layout.kind, layout.splits), is_export=True))

@@ -56,6 +56,12 @@ def number(text: Any) -> float:
     return float(str(text).strip().replace(",", ".").replace("\N{MINUS SIGN}", "-"))
 
 
+def _name(value: Any) -> str:
+    if value is None or not (words := str(value).split()):
+        raise ValueError("a class has no name")
+    return " ".join(words)
+
+
 def holds_annotations(path: str) -> bool:
     """Whether a file labels a whole set of pictures, judged without parsing it."""
     with suppress(Error):
@@ -114,7 +120,7 @@ def _voc(root: ElementTree.Element) -> Annotations:
         if not all(corners) or not text(item, "name"):
             raise ValueError("an <object> needs a <name>, and a <bndbox> with four corners")
         is_difficult = text(item, "difficult").lower() in ("1", "true")
-        return Box(text(item, "name"), list(map(number, corners)), is_difficult)
+        return Box(_name(text(item, "name")), list(map(number, corners)), is_difficult)
 
     boxes = list(map(box, root.findall("{*}object")))
     if not boxes and not root.tag.lower().endswith("annotation"):
@@ -133,7 +139,7 @@ def _coco(content: Any) -> Annotations:
     categories = sorted(
         content["categories"], key=lambda entry: (isinstance(key := _id(entry["id"]), str), key)
     )
-    names = {_id(entry["id"]): str(entry["name"]) for entry in categories}
+    names = {_id(entry["id"]): _name(entry["name"]) for entry in categories}
     boxes, used = defaultdict(list), set()
     for entry in content["annotations"]:
         used.add(category := _id(entry["category_id"]))
@@ -202,7 +208,7 @@ def _cvat(root: ElementTree.Element, path: str) -> Annotations:
             f"image {image.get('id', image.attrib['name'])}",
             (number(image.get("width", 0)), number(image.get("height", 0))),
             [
-                Box(shape.attrib["label"], points(shape))
+                Box(_name(shape.attrib["label"]), points(shape))
                 for shape in image
                 if shape.tag in ("box", "polygon", "ellipse", "mask")
             ],
@@ -210,7 +216,7 @@ def _cvat(root: ElementTree.Element, path: str) -> Annotations:
         )
         for image in root.findall("image")
     ]
-    names = [name.text or "" for name in root.findall("meta/*/labels/label/name")]
+    names = [_name(name.text) for name in root.findall("meta/*/labels/label/name")]
     return Annotations("CVAT", entries, names)
 
 
@@ -240,7 +246,7 @@ def _label_studio(tasks: list[Any]) -> Annotations:
         for shape in shapes:
             if labels := shape.get("rectanglelabels") or shape.get("polygonlabels"):
                 size = number(shape["original_width"]), number(shape["original_height"])
-                boxes += [Box(label, _label_studio_points(shape, size)) for label in labels]
+                boxes += [Box(_name(label), _label_studio_points(shape, size)) for label in labels]
         # An uploaded picture gets eight hexadecimal digits before its name.
         spellings = [name, re.sub(r"(?<=/)[0-9a-f]{8}-(?=[^/]*$)", "", name)]
         entries[name] = Entry(spellings, f"task {task.get('id', name)}", size, boxes)
@@ -248,19 +254,19 @@ def _label_studio(tasks: list[Any]) -> Annotations:
 
 
 def _label_studio_points(shape: Any, size: tuple[float, float]) -> list[float]:
-    def in_pixels(*percentages: float) -> Iterator[float]:
-        return (value * size[i % 2] / 100 for i, value in enumerate(percentages))
+    def in_pixels(*percentages: Any) -> Iterator[float]:
+        return (number(value) * size[i % 2] / 100 for i, value in enumerate(percentages))
 
     if "points" in shape:
         return [value for point in shape["points"] for value in in_pixels(*point)]
     x, y, w, h = in_pixels(*(shape[key] for key in ("x", "y", "width", "height")))
-    return _turned([x, y, x + w, y + h], shape.get("rotation") or 0, (x, y))
+    return _turned([x, y, x + w, y + h], number(shape.get("rotation") or 0), (x, y))
 
 
 def _createml(pictures: list[Any]) -> Annotations:
     def box(entry: Any) -> Box:
         x, y, w, h = (number(entry["coordinates"][key]) for key in ("x", "y", "width", "height"))
-        return Box(str(entry["label"]), [x - w / 2, y - h / 2, x + w / 2, y + h / 2])
+        return Box(_name(entry["label"]), [x - w / 2, y - h / 2, x + w / 2, y + h / 2])
 
     entries = [
         Entry([entry["image"]], entry["image"], (0, 0), list(map(box, entry["annotations"])))

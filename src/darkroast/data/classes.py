@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from unicodedata import normalize
 
 from darkroast.data import findings as found
 from darkroast.data.findings import Findings
@@ -12,7 +13,7 @@ _SYNONYMS = {"motorbike": "motorcycle", "aeroplane": "airplane", "sofa": "couch"
 
 
 def _folded(name: str) -> str:
-    return re.sub(r"(?<=\w)[\s_-]+(?=[^\W\d])", "", name.strip().casefold())
+    return re.sub(r"(?<=\w)[\s_-]+(?=[^\W\d])", "", normalize("NFKC", name).strip().casefold())
 
 
 class NameIndex:

@@ -27,7 +27,9 @@ NO_LABELS = Kind(
 )
 NO_PICTURES = Kind("no pictures", "list one picture on each line", True)
 MALFORMED_LABEL = Kind(
-    "malformed labels", "write one box on each line: class x y width height", True
+    "malformed labels",
+    "correct them; a .txt has one box on each line: class x y width height",
+    True,
 )
 UNKNOWN_CLASS = Kind(
     "classes out of range",

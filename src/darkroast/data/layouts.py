@@ -13,7 +13,7 @@ from darkroast.data import ultralytics
 from darkroast.data.annotations import holds_annotations, read_annotations
 from darkroast.data.folders import LABEL_FOLDERS, PICTURE_FOLDERS, Folder, is_picture, split_of
 from darkroast.data.names import read_names
-from darkroast.errors import Error, some
+from darkroast.errors import Error, some, warn
 
 Splits: TypeAlias = dict[str, tuple[str, ...]]  # folders, lists and files of annotations
 
@@ -69,8 +69,16 @@ def file_layout(path: str) -> Layout | None:
         content = ultralytics.read_data_yaml(path)
         if not content.splits:
             raise Error("names no pictures", where=path, hint="add train: FOLDER and val: FOLDER")
+        # Roboflow lists all three splits, though it writes no folder for an empty one.
+        splits = {
+            s: paths for s, paths in content.splits.items() if any(map(os.path.exists, paths))
+        }
+        if "train" not in splits:
+            splits = content.splits
+        elif "valid" in content.splits.keys() - splits.keys():
+            warn(f"its validation split, {content.splits['valid'][0]}, is not there", where=path)
         return replace(
-            of_splits(f"Ultralytics' {os.path.basename(path)}", content.splits),
+            of_splits(f"Ultralytics' {os.path.basename(path)}", splits),
             names=content.names,
             is_export=True,
             prefers_label_folder=True,
@@ -117,7 +125,7 @@ def _only(paths: list[str], what: str) -> str:
 
 
 def _by_yaml(folder: Folder) -> Layout | None:
-    if path := folder.file("data.yaml"):
+    if (path := folder.file("data.yaml")) and ultralytics.read_data_yaml(path).splits:
         return file_layout(path)
     paths = []
     for path in folder.ending(*ultralytics.SUFFIXES):
