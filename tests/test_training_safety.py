@@ -12,6 +12,7 @@ from test_training import caffe_project
 
 import darkroast
 from darkroast.solver import events
+from darkroast.training.demo import write_project
 from darkroast.training.records import recording
 from darkroast.training.solver import run_of
 
@@ -117,6 +118,29 @@ def test_a_second_run_at_the_same_time_gets_a_folder_of_its_own():
         first.solve()
     own, other = (contents(f)["net_final.weights"] for f in ("backup", "backup/concurrent-1"))
     assert own != other
+
+
+def test_the_demo_keeps_a_cfg_that_was_edited(monkeypatch):
+    monkeypatch.setattr("darkroast.training.demo._COUNTS", {"train": 1, "valid": 1})
+    write("demo/shapes.cfg", "# mine")
+    with pytest.warns(darkroast.Notice, match="shapes.cfg"):
+        write_project("demo")
+    assert contents("demo/earlier-1") == {"shapes.cfg": b"# mine"}
+
+
+@pytest.mark.parametrize(
+    ("make", "option"),
+    [
+        (darknet, {"level": 1}),
+        (darknet, {"stages": ["a"]}),
+        (darknet, {"partial": True}),
+        (caffe, {"dialect": "pjreddie"}),
+        (caffe, {"workers": 2}),
+    ],
+)
+def test_an_option_without_effect_is_named(make, option):
+    with pytest.warns(darkroast.Notice, match=f"{next(iter(option))} has no effect"):
+        make(**option)
 
 
 def rows(path):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from darkroast import files, zoo
-from darkroast.caffe.definition import CaffeDefinition
+from darkroast.caffe.definition import CaffeDefinition, NetText
 from darkroast.caffe.solver_file import SolverFile
 from darkroast.caffe.text import is_solver
 from darkroast.darknet.data_file import DataFile, read_data_file
@@ -93,32 +93,18 @@ def assemble(request: Request) -> Run:
                 hint="leave --data out",
             )
         choice, settings = solver.training_net(request.level, request.stages), solver.settings
+        python, must_read = request.allow_python, batches is None
         session = open_session(
-            CaffeDefinition(
-                choice.net,
-                choice.state,
-                allow_python=request.allow_python,
-                must_read=request.data is None,
-            )
+            CaffeDefinition(choice.net, choice.state, allow_python=python, must_read=must_read)
         )
-        tests = [
-            (
-                Session(
-                    CaffeDefinition(
-                        test.net,
-                        test.state,
-                        allow_python=request.allow_python,
-                        trained=session.graph.layers,
-                        must_read=request.data is None,
-                    ),
-                    weights,
-                    options,
-                ),
-                test.passes,
-            )
-            for test in solver.test_nets(choice.net)
-        ]
-        job = CaffeJob(session, settings, tests, batches, precision=precision)
+        job = CaffeJob(
+            session,
+            settings,
+            _test_nets(solver, choice.net, session, request),
+            batches,
+            precision=precision,
+        )
+    _warn_of_unused(request, job, bool(starts))
     if starts:
         _load_start(job, starts, request.partial)
     if request.test_interval is not None:
@@ -139,6 +125,45 @@ def assemble(request: Request) -> Run:
     loop = Loop(settings, job, optimiser, snapshots, ranks)
     loop.listeners += [average, snapshots]
     return Run(job, loop, snapshots, solver)
+
+
+def _test_nets(
+    solver: SolverFile, net: NetText, trained: Session, request: Request
+) -> list[tuple[Session, int]]:
+    """Each with its count of passes."""
+    tests = []
+    for test in solver.test_nets(net):
+        definition = CaffeDefinition(
+            test.net,
+            test.state,
+            allow_python=request.allow_python,
+            trained=trained.graph.layers,
+            must_read=request.data is None,
+        )
+        tests.append((Session(definition, trained.weights, trained.options), test.passes))
+    return tests
+
+
+def _warn_of_unused(request: Request, job: Job, has_weights: bool) -> None:
+    """Not an error, since scripts pass the same options for any net."""
+    is_cfg, reads_pictures = (
+        isinstance(job, DarknetJob),
+        isinstance(request.data, str | os.PathLike | DataFile),
+    )
+    for name, is_unused, reason in (
+        ("level", request.level and is_cfg, "on a Darknet cfg"),
+        ("stages", request.stages and is_cfg, "on a Darknet cfg"),
+        ("dialect", request.dialect != "auto" and not is_cfg, "on a Caffe net"),
+        ("partial", request.partial and not has_weights, "without weights"),
+        ("workers", request.workers and not reads_pictures, "without a dataset of pictures"),
+        (
+            "test_interval",
+            request.test_interval and not job.test_sessions,
+            "with nothing to test on",
+        ),
+    ):
+        if is_unused:
+            warn(f"{name} has no effect {reason}", where=job.session.definition.path)
 
 
 def _read_solver(text: str, path: str, rule: str | None) -> SolverFile:

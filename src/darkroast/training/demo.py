@@ -12,6 +12,7 @@ from darkroast import files
 from darkroast.detection.boxes import iou
 from darkroast.errors import Error
 from darkroast.images.drawing import save_picture
+from darkroast.training.folder import RunFolder
 
 _SHAPES = ("circle", "square", "triangle")
 _SIDE = 256
@@ -35,9 +36,15 @@ def write_project(folder: files.PathLike) -> Project:
     )
     if root.is_dir() and any(root.iterdir()) and not project.cfg.exists():
         raise Error("holds other files", where=root, hint="give the demo a new folder with --out")
-    files.write_text(project.cfg, Path(__file__).with_name("demo.cfg").read_text())
-    files.write_text(project.data, _DATA)
-    files.write_text(project.names, "".join(f"{shape}\n" for shape in _SHAPES))
+    texts = {
+        project.cfg: files.read_text(Path(__file__).with_name("demo.cfg")),
+        project.data: _DATA,
+        project.names: "".join(f"{shape}\n" for shape in _SHAPES),
+    }
+    edited = [path for path in texts if path.exists() and files.read_text(path) != texts[path]]
+    RunFolder(str(root / "shapes"), ()).set_aside(edited)
+    for path, text in texts.items():
+        files.write_text(path, text)
     random = np.random.default_rng(0)
     for split, count in _COUNTS.items():
         names = [f"images/{split}_{index:03}.jpg" for index in range(count)]
