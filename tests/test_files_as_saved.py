@@ -81,7 +81,7 @@ def test_a_prototxt(saving):
     assert_close(darkroast.load("net.prototxt").forward(x)["l0"], expected["l0"], 0)
 
 
-WESTERN = ["thé", "cœur", "árbol", "Straße", "20€", "½", "BMW", "+", "~{"]
+WESTERN = ["thé", "cœur", "árbol", "Straße", "20€", "½", "BMW", "+", "a~{"]
 OTHERS = ["a人", "a狗", "aлиця", "a개", "a🐱"]
 
 
@@ -89,15 +89,18 @@ OTHERS = ["a人", "a狗", "aлиця", "a개", "a🐱"]
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
 def test_files_of_one_word(encoding):
     """Too short for any statistics, and of either parity, since an even length suits UTF-16."""
-    cfg("connected output=1", "softmax", net="width=2 height=2 channels=3")
     words = WESTERN + OTHERS * (encoding != "cp1252")
     for word, end in product(words, ("", "\n")):
-        write("names", f"{word}{end}".encode(encoding))
-        assert darkroast.load("net.cfg", names="names").classify(picture("a.png")).names == [word]
         write(f"{word}/a.txt", "0 .5 .5 .5 .2")
-        write(f"{word}.txt", f"{picture(f'{word}/a.png')}{end}".encode(encoding))
-        data = write("obj.data", f"classes=1\ntrain={word}.txt{end}".encode(encoding))
-        assert len(check_project(data, None, None).splits["train"][0].boxes) == 1
+        texts = {
+            "names": word,
+            f"{word}.txt": picture(f"{word}/a.png", (4, 4)),
+            "obj.data": f"names=names\ntrain={word}.txt",
+        }
+        for name, text in texts.items():
+            write(name, f"{text}{end}".encode(encoding))
+        project = check_project("obj.data", None, None)
+        assert (list(project.names), len(project.splits["train"][0].boxes)) == ([word], 1)
 
 
 def test_names_in_a_legacy_code_page_get_a_warning():
@@ -211,6 +214,11 @@ def test_labels_in_every_place_and_form(path, content):
     )
 
 
+def test_a_name_that_starts_with_a_tilde():
+    write("~a.txt", "0 .5 .5 .5 .2")
+    assert_close(mean_box(write("list.txt", picture("~a.png"))), [[50, 20]], 1e-5)
+
+
 def test_coco_annotations():
     picture("val2017/7.jpg")
     content = {
@@ -238,6 +246,26 @@ def test_every_kind_of_picture(mode):
     ).save("x.tiff")
     run("dump", cfg("empty"), saved("net.cfg"), "x.tiff", "--out", "d", "--format", "npy")
     assert_close(np.load("d/input_data.npy")[0], np.tile(np.asarray(grey) / 255, (3, 1, 1)), 1e-6)
+
+
+@pytest.mark.parametrize(("orientation", "turn"), [(2, np.fliplr), (8, np.rot90)])
+def test_exif_is_applied_by_every_reader(orientation, turn):
+    stored, exif = Image.open(picture("plain.png", (8, 8))), Image.Exif()
+    exif[274] = orientation
+    stored.save("x.png", exif=exif)
+    upright = turn(np.asarray(stored))
+    run("dump", cfg("empty"), saved("net.cfg"), "x.png", "--out", "d", "--format", "npy")
+    source = f'source: "{write("list.txt", "x.png 0")}" batch_size: 1'
+    write(
+        "net.prototxt",
+        f'layer {{ type: "ImageData" top: ["x", "y"] image_data_param {{ {source} }} }}',
+    )
+    for pixels in [
+        np.load("d/input_data.npy")[0].transpose(1, 2, 0) * 255,
+        darkroast.load("net.prototxt").forward()["x"][0, ::-1].transpose(1, 2, 0),
+        darkroast.compat.caffe.io.load_image("x.png") * 255,
+    ]:
+        assert_close(pixels, upright, 1e-5)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import unicodedata
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -51,7 +52,8 @@ def _compose(message: str, where: Where, hint: str | None) -> str:
 def nearest(name: str, known: Iterable[str]) -> str | None:
     """The known name that `name` most likely misspells."""
     by_folded = {candidate.casefold(): candidate for candidate in known}
-    matches = difflib.get_close_matches(name.casefold()[:200], by_folded, n=1)
+    typed = unicodedata.normalize("NFKC", name[:200]).casefold()  # full-width letters too
+    matches = difflib.get_close_matches(typed, by_folded, n=1)
     return by_folded[matches[0]] if matches else None
 
 

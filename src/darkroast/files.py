@@ -33,16 +33,21 @@ _REMEDIES = {
 @contextmanager
 def reading(path: PathLike) -> Iterator[io.BufferedReader]:
     """Open a file, turning the system's refusals into ours."""
-    if "\0" in os.fspath(path):
-        raise missing(path)
     try:
-        with open(path, "rb") as file:
+        with _open(path) as file:
             yield file
     except FileNotFoundError:
         raise missing(path) from None
     except OSError as error:
         _refuse_folder(path)
         raise Error(f"cannot be read: {error.strerror or error}", where=path) from error
+
+
+def _open(path: PathLike) -> io.BufferedReader:
+    try:
+        return open(path, "rb")
+    except ValueError as error:  # a NUL, or letters that this locale lacks
+        raise OSError(str(error)) from error
 
 
 def _refuse_folder(path: PathLike) -> None:
@@ -157,7 +162,9 @@ def locate(name: str, named_in: PathLike) -> str:
     The folders above it are tried last, since `data/obj.data` usually says `data/train.txt`.
     A path that exists nowhere comes back as written.
     """
-    name = os.path.expanduser(unquote(name.strip()))
+    name = unquote(name.strip())
+    if re.match(r"~[^/\\]*[/\\]", name):  # Windows would take a file called ~a.jpg for a user
+        name = os.path.expanduser(name)
     spellings = [name, name.replace("\\", "/")] if "\\" in name else [name]
     for spelling in spellings:
         if os.path.exists(spelling):

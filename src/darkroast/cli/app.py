@@ -32,7 +32,7 @@ COMMANDS = {
 }
 # The loading flags that a command has no use for. They are hidden, and earn a warning.
 _UNUSED = {
-    "info": ("threads", "optimize", "seed", *PREPARATION),
+    "info": ("engine", "device", "precision", "threads", "optimize", "seed", *PREPARATION),
     "time": ("names", *PREPARATION),
     "dump": ("names", "optimize"),
     "diff": ("names", "optimize", *PREPARATION),
@@ -90,7 +90,8 @@ def make_app(arguments: Sequence[str] = ()) -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": HELP_FLAGS, "max_content_width": 100},
     )
-    for name in COMMANDS.keys() & arguments[:1] or COMMANDS:
+    named = COMMANDS.keys() & arguments[:1]
+    for name in named or COMMANDS:
         panel, home = COMMANDS[name]
         module, _, function = home.rpartition(".")
         command = getattr(importlib.import_module(f"darkroast.cli.{module}"), function)
@@ -98,7 +99,7 @@ def make_app(arguments: Sequence[str] = ()) -> typer.Typer:
         app.command(name, cls=_Command, rich_help_panel=panel)(
             with_loading_flags(command, _UNUSED.get(name, ())) if loads else command
         )
-    for name in ("darknet", "caffe"):
+    for name in () if named else ("darknet", "caffe"):
         app.command(name, rich_help_panel="Migrate", help=f"Stand in for the {name} program.")(
             _stand_in
         )
