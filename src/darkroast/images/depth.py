@@ -30,7 +30,7 @@ def to_bytes(values: NDArray[Any], declared_bits: int | None = None) -> NDArray[
     """One plane of integers or floats, from 0 to 255."""
     if values.dtype.kind != "f" and values.min() >= 0 and values.max() < 2**16:
         bits = declared_bits if declared_bits in range(9, 16) else used_bits(values)
-        return (values >> ((bits or 16) - 8)).astype(np.uint8)
+        return np.asarray(values >> ((bits or 16) - 8), np.uint8)
     # Hot pixels, overshoot and marks for missing data must not decide the range.
     finite = values[np.isfinite(values)]
     low, high = np.percentile(finite, [1, 99]).tolist() if finite.size else (0, 1)

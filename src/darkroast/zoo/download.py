@@ -20,6 +20,7 @@ Progress: TypeAlias = Callable[[str], AbstractContextManager[Any]]
 
 RETRIES = 2
 _TIMEOUT_SECONDS = 20
+_FINAL_ANSWERS = 401, 403, 404, 410
 
 
 class _RefusedError(Exception):
@@ -52,7 +53,7 @@ def _mirrored_names(model: Model, file: File) -> list[str]:
 def _hash(path: files.PathLike, file: File) -> str:
     algorithm = file.hash.partition(":")[0]
     with files.reading(path) as content:
-        digest = hashlib.file_digest(content, algorithm)  # type: ignore[arg-type]
+        digest = hashlib.file_digest(content, algorithm)
     return f"{algorithm}:{digest.hexdigest()}"
 
 
@@ -100,7 +101,7 @@ def _download(model: Model, file: File, urls: list[str], path: Path, progress: P
             try:
                 get(url, target, store)
             except requests.HTTPError as error:
-                if error.response.status_code in (401, 403, 404, 410):
+                if error.response is not None and error.response.status_code in _FINAL_ANSWERS:
                     raise _RefusedError from error
                 raise
 
@@ -136,8 +137,8 @@ def _reason(error: BaseException, file: File) -> str:
 
     error = (isinstance(error, _RefusedError) and error.__cause__) or error
     match error:
-        case exceptions.HTTPError():
-            return f"the server answered {error.response.status_code} {error.response.reason}"
+        case exceptions.HTTPError(response=answer) if answer is not None:
+            return f"the server answered {answer.status_code} {answer.reason}"
         case exceptions.ChunkedEncodingError():
             return "the download was cut short"
         case exceptions.SSLError():
