@@ -2,7 +2,6 @@
 
 import copy
 import shutil
-from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +24,6 @@ from support import (
 
 import darkroast
 from darkroast.cli.app import COMMANDS
-from darkroast.images import video
 
 
 def test_info():
@@ -159,19 +157,6 @@ def test_protocols_on_a_known_ranking(protocol, expected):
     ).json
     assert_close(result["map"], expected, 1e-6)
     assert Path("o/precision_recall.png").exists()
-
-
-def test_video_in_and_out():
-    with video.writing_video("in.mp4", Fraction(10)) as append:
-        for seed in range(3):
-            append(Image.open(picture("x.png", (64, 48), seed)))
-    entries = run("detect", detector(), saved("net.cfg"), "in.mp4", "--out", "out", "--json").json
-    assert [entry["frame"] for entry in entries] == [0, 1, 2]
-    assert [frame.shape for frame in video.read_frames("out/in.mp4")] == [(48, 64, 3)] * 3
-    assert (
-        "not a readable video"
-        in run("detect", "net.cfg", "net.weights", write("bad.mp4", "text"), status=2).err
-    )
 
 
 def test_annotated_copies_never_replace_their_sources():

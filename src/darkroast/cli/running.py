@@ -1,92 +1,98 @@
 """`detect` and `classify`."""
 
-import os
+import json as json_text
+import math
+import sys
 from collections.abc import Iterator, Sequence
-from itertools import tee
-from pathlib import Path
+from contextlib import ExitStack, closing, nullcontext
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from darkroast.cli import REFUSED, output
-from darkroast.cli.options import DefinitionArgument, JsonFlag, Loading, WeightsArgument
-from darkroast.errors import Error
+from darkroast.cli.meter import Meter, stopping_cleanly
+from darkroast.cli.options import (
+    DefinitionArgument,
+    JsonFlag,
+    Loading,
+    WeightsArgument,
+    note_unused,
+    split_commas,
+)
+from darkroast.errors import Error, one_of, warn
 
 if TYPE_CHECKING:
+    from darkroast.images.sources import Source
+    from darkroast.network.detecting import Detector
     from darkroast.network.pictures import Prepared
-    from darkroast.network.results import Detections
+    from darkroast.network.results import Frame
+    from darkroast.network.saving import Saver
     from darkroast.network.session import Session
 
 _PICTURES_WORTH_OPTIMISING_FOR = 8
+_KINDS = "pictures", "labels", "dataset", "coco", "csv", "crops"
 
 
 class _Sources:
-    """The files named on the command line. One that cannot be read is reported, and the
-    rest go on.
-    """
+    """What the command line names. One that cannot be read is reported, and the rest go on."""
 
     def __init__(self, arguments: Sequence[str]) -> None:
-        from darkroast.images.reading import pictures_in
-        from darkroast.images.video import is_video
+        from darkroast.images.sources import find_sources
 
         self.failed = False
-        self.pictures: list[str] = []
-        self.videos = list(filter(is_video, arguments))
-        self._names: set[str] = set()
-        for argument in arguments:
-            if not os.path.isdir(argument):
-                self.pictures += [] if is_video(argument) else [argument]
-            elif found := pictures_in(argument):
-                self.pictures += found
-            else:
-                self.report(Error("holds no picture", where=argument))
+        self.all = find_sources(arguments, self.report)
+        self.pictures = [source for source in self.all if not source.is_video]
+        self.videos = [source for source in self.all if source.is_video]
 
-    def load(self, loading: Loading, definition: str, weights: str) -> "Session":
+    def load(self, loading: Loading, definition: str, weights: str, is_long: bool) -> "Session":
         from darkroast.network.network import session_of
 
-        is_brief = len(self.pictures) < _PICTURES_WORTH_OPTIMISING_FOR and not self.videos
+        is_long = is_long or len(self.pictures) >= _PICTURES_WORTH_OPTIMISING_FOR
         return session_of(
-            loading.load(definition, weights, optimize="startup" if is_brief else "speed")
+            loading.load(definition, weights, optimize="speed" if is_long else "startup")
         )
 
     def report(self, error: Error) -> None:
         self.failed = True
         output.say(f"error: {error}")
 
-    def prepared(self, session: "Session") -> Iterator[tuple[str, "Prepared"]]:
-        from darkroast.data.prefetch import map_ahead
-        from darkroast.network.pictures import prepare_picture
 
-        def attempt(path: str) -> "Prepared | Error":
-            try:
-                return prepare_picture(session, path)
-            except Error as error:
-                if error.where != path:
-                    raise
-                return error
+class _Printer:
+    """Prints each picture's detections as they come. The JSON list is closed however it ends."""
 
-        for path, item in zip(self.pictures, map_ahead(attempt, self.pictures)):
-            if isinstance(item, Error):
-                self.report(item)
-            else:
-                yield path, item
+    def __init__(self, json: bool) -> None:
+        self._json, self._opening = json, "["
 
-    def target(self, source: str, folder: str, suffix: str | None = None) -> Path:
-        """A file of its own for each source's annotated copy, and never the source."""
-        from darkroast import files
+    def add(self, frame: "Frame") -> None:
+        found = frame.detections
+        if self._json:
+            moment = {} if frame.time is None else {"frame": frame.index, "time": frame.time}
+            detections = [
+                {
+                    "class": one.class_id,
+                    "name": one.name,
+                    "score": one.score,
+                    "box": [edge if math.isfinite(edge) else None for edge in one.box.tolist()],
+                }
+                for one in found
+            ]
+            size = dict(zip(("width", "height"), found.size))
+            entry = {"source": frame.source, **moment, **size, "detections": detections}
+            sys.stdout.write(self._opening + json_text.dumps(entry))
+            self._opening = ", "
+            return
+        title = frame.source if frame.time is None else f"{frame.source}, frame {frame.index}"
+        width = max(map(len, found.names), default=0)
+        lines = (
+            f"  {one.name:{width}}  {one.score:.2f} {''.join(f'{edge:7.1f}' for edge in one.box)}"
+            for one in found
+        )
+        output.result("\n".join([f"{title}: {len(found)} found", *lines]))
 
-        original = Path(source)
-        suffix = suffix or original.suffix
-        path = Path(folder, files.unique(original.stem, self._names) + suffix)
-        while os.path.exists(path) and Path(folder).samefile(original.parent):
-            path = path.with_name(files.unique(f"{original.stem}_detections", self._names) + suffix)
-        return path
-
-    def finish(self, entries: list[dict[str, Any]], json: bool) -> None:
-        if json:
-            output.print_json(entries)
-        if self.failed:
-            raise SystemExit(REFUSED)
+    def close(self) -> None:
+        if self._json:
+            output.result("[]" if self._opening == "[" else "]")
 
 
 def detect(
@@ -94,101 +100,178 @@ def detect(
     definition: DefinitionArgument,
     weights: WeightsArgument,
     sources: Annotated[
-        list[str], Argument(help="Pictures, folders of them, and videos.", show_default=False)
+        list[str],
+        Argument(help="Pictures, videos, folders, wildcards, stream URLs or a camera's number."),
     ],
     threshold: Annotated[float, Option(help="The score that a detection must exceed.")] = 0.25,
     nms: Annotated[
         float, Option(help="The overlap above which the weaker of two boxes goes.")
     ] = 0.45,
-    out: Annotated[str | None, Option(metavar="DIR", help="Write annotated copies here.")] = None,
+    classes: Annotated[
+        list[str] | None, Option(metavar="A,B", help="Find only these, by name or number.")
+    ] = None,
+    agnostic: Annotated[
+        bool, Option("--agnostic", help="Let a box remove weaker ones of other classes too.")
+    ] = False,
+    tile: Annotated[
+        int | None, Option(metavar="SIDE", help="Search big pictures in tiles of so many pixels.")
+    ] = None,
+    reconnect: Annotated[
+        float | None,
+        Option(metavar="SECONDS", help="How long to wait for a lost stream; 15 by default.", min=0),
+    ] = None,
+    out: Annotated[
+        str | None, Option(metavar="DIR", help="Write annotated copies, or what --save says, here.")
+    ] = None,
+    save: Annotated[
+        list[str] | None, Option(metavar="KINDS", help=f"Any of {','.join(_KINDS)}.")
+    ] = None,
     json: JsonFlag = False,
 ) -> None:
     """Find objects. Boxes are x1, y1, x2, y2 in the source's pixels.
 
-    Example: `darkroast detect yolov4-tiny.cfg yolov4-tiny.weights dog.jpg --names coco.names --out
-    found`
+    Example: `darkroast detect zoo:yolov4-tiny dog.jpg --out found`
     """
     from darkroast import files
-    from darkroast.images.drawing import save_picture
-    from darkroast.network.pictures import detect_all
-    from darkroast.network.video import detect_in_video
+    from darkroast.images.containers import is_camera, is_url
+    from darkroast.images.video import RECONNECT_SECONDS
+    from darkroast.network.detecting import class_names, detector
 
-    inputs, entries = _Sources(sources), []
-    session = inputs.load(loading, definition, weights)
-    if out:
-        files.make_folder(out)
-
-    def record(source: str, found: "Detections", frame: int | None = None) -> None:
-        rows = list(
-            zip(found.classes.tolist(), found.names, found.scores.tolist(), found.boxes.tolist())
-        )
-        if json:
-            detections = [dict(zip(("class", "name", "score", "box"), row)) for row in rows]
-            entries.append(
-                {
-                    "source": source,
-                    **({} if frame is None else {"frame": frame}),
-                    "detections": detections,
-                }
-            )
-            return
-        output.result(f"{source}{'' if frame is None else f', frame {frame}'}: {len(rows)} found")
-        width = max(map(len, found.names), default=0)
-        for _, name, score, box in rows:
-            output.result(
-                f"  {name:{width}}  {score:.2f} {''.join(f'{edge:7.1f}' for edge in box)}"
-            )
-
-    labels, items = tee(inputs.prepared(session))
-    for found, (path, _) in zip(
-        detect_all(session, (item for _, item in items), threshold, nms), labels
-    ):
-        record(path, found)
+    kinds = [one_of("--save", kind.lower(), _KINDS) for kind in split_commas(save)]
+    if kinds and not out:
+        raise Error("--save needs a folder to write in", hint="add --out DIR")
+    if not any(is_url(source) or is_camera(source) for source in sources):
+        note_unused("without a stream or a camera", reconnect=reconnect is not None)
+    inputs = _Sources(sources)
+    session = inputs.load(loading, definition, weights, bool(inputs.videos or tile))
+    wanted = None if classes is None else split_commas(classes) or [""]
+    finder = detector(session, threshold, nms, wanted, agnostic, tile)
+    with stopping_cleanly(), ExitStack() as stack:
+        saver = None
         if out:
-            save_picture(found.draw(path), inputs.target(path, out))
-    for path in inputs.videos:
-        try:
-            target = inputs.target(path, out, ".mp4") if out else None
-            for frame, found in enumerate(detect_in_video(session, path, target, threshold, nms)):
-                record(path, found, frame)
-        except Error as error:
-            inputs.report(error)
-    inputs.finish(entries, json)
+            from darkroast.network.saving import Saver
+
+            read = [definition, weights, *loading.files, *(source.path for source in inputs.all)]
+            saver = stack.enter_context(
+                Saver(
+                    out, kinds or ["pictures"], inputs.all, class_names(session), files.Inputs(read)
+                )
+            )
+        printer = stack.enter_context(closing(_Printer(json)))
+        run = _Run(finder, printer, saver, clips=bool({*kinds} - {"pictures"}))
+        run.on_pictures(inputs)
+        for source in inputs.videos:
+            try:
+                run.on_video(source, RECONNECT_SECONDS if reconnect is None else reconnect)
+            except Error as error:
+                inputs.report(error)
+    if inputs.failed:
+        raise SystemExit(REFUSED)
+
+
+class _Run:
+    """While this thread draws and writes one frame, another detects in the next."""
+
+    def __init__(
+        self, finder: "Detector", printer: _Printer, saver: "Saver | None", *, clips: bool
+    ) -> None:
+        self._finder, self._printer, self._saver, self._clips = finder, printer, saver, clips
+
+    def _shown(self, frame: "Frame") -> "Frame":
+        """Labelling tools refuse boxes that leave the picture, and all outputs should agree."""
+        if self._clips:
+            found = frame.detections.clipped()
+            sides = found.boxes[:, 2:] - found.boxes[:, :2]
+            frame = replace(frame, detections=found[sides.min(1) > 0.01])
+        self._printer.add(frame)
+        return frame
+
+    def on_pictures(self, inputs: _Sources) -> None:
+        from darkroast.data.prefetch import read_ahead
+
+        meter, frames = Meter("pictures"), self._finder.stills(inputs.pictures, inputs.report)
+        for source, frame in read_ahead(frames) if self._saver else frames:
+            frame = self._shown(frame)
+            try:
+                if self._saver:
+                    self._saver.add_picture(source, frame)
+            except Error as error:
+                inputs.report(error)
+            meter.tick((frame.index + 1) / len(inputs.pictures))
+        meter.finish(always=False)
+
+    def on_video(self, source: "Source", reconnect: float) -> None:
+        from darkroast.data.prefetch import read_ahead
+        from darkroast.images.video import Video
+
+        with (
+            Video(source.path, reconnect) as video,
+            self._saver.adding_video(source, video) if self._saver else nullcontext() as save,
+        ):
+            meter, frames = Meter("frames"), self._finder.frames(video)
+            try:
+                for frame in read_ahead(frames) if save and not video.is_live else frames:
+                    frame = self._shown(frame)
+                    if save:
+                        save(frame)
+                    meter.tick(video.duration and (frame.time or 0) / video.duration)
+            finally:
+                meter.finish(always=True)
 
 
 def classify(
     loading: Loading,
     definition: DefinitionArgument,
     weights: WeightsArgument,
-    sources: Annotated[
-        list[str], Argument(help="Pictures, and folders of them.", show_default=False)
-    ],
+    sources: Annotated[list[str], Argument(help="Pictures, folders of them, and wildcards.")],
     top: Annotated[int, Option(help="How many classes to list.")] = 5,
     json: JsonFlag = False,
 ) -> None:
     """Name what each picture shows.
 
-    Example: `darkroast classify deploy.prototxt net.caffemodel cat.jpg --mean 104,117,123 --names
-    synset_words.txt`
+    Example: `darkroast classify zoo:squeezenet-1.1 cat.jpg --top 3`
     """
-    from darkroast.network.pictures import classify_all
+    from darkroast.data.prefetch import map_ahead
+    from darkroast.images.containers import shown
+    from darkroast.network.pictures import classify_all, prepare_picture, reader_count
 
-    inputs, entries = _Sources(sources), []
-    session = inputs.load(loading, definition, weights)
-    for path in inputs.videos:
-        inputs.report(Error("is a video, but classify takes pictures", where=path))
-    labels, items = tee(inputs.prepared(session))
-    for best, (path, _) in zip(classify_all(session, (item for _, item in items), top), labels):
+    inputs, entries, paths = _Sources(sources), list[dict[str, Any]](), list[str]()
+    session = inputs.load(loading, definition, weights, False)
+    for video in inputs.videos:
+        if video.path in sources:
+            inputs.report(Error("is a video, but classify takes pictures", where=shown(video.path)))
+        else:
+            warn("is a video, and was left out", where=video.path)
+
+    def attempt(source: "Source") -> "Prepared | Error":
+        try:
+            return prepare_picture(session, source.path)
+        except Error as error:
+            if error.where != source.path:
+                raise
+            return error
+
+    def prepared() -> Iterator["Prepared"]:
+        items = map_ahead(attempt, inputs.pictures, reader_count(session))
+        for source, item in zip(inputs.pictures, items):
+            if isinstance(item, Error):
+                inputs.report(item)
+            else:
+                paths.append(source.path)
+                yield item
+
+    meter = Meter("pictures")
+    for index, best in enumerate(classify_all(session, prepared(), top)):
         rows = list(zip(best.classes.tolist(), best.names, best.scores.tolist()))
         if json:
-            entries.append(
-                {
-                    "source": path,
-                    "classes": [dict(zip(("class", "name", "score"), row)) for row in rows],
-                }
-            )
+            classes = [dict(zip(("class", "name", "score"), row)) for row in rows]
+            entries.append({"source": paths[index], "classes": classes})
         else:
-            output.result(
-                "\n".join([f"{path}:", *(f"  {score:.4f}  {name}" for _, name, score in rows)])
-            )
-    inputs.finish(entries, json)
+            lines = (f"  {score:.4f}  {name}" for _, name, score in rows)
+            output.result("\n".join([f"{paths[index]}:", *lines]))
+        meter.tick((index + 1) / len(inputs.pictures))
+    meter.finish(always=False)
+    if json:
+        output.print_json(entries)
+    if inputs.failed:
+        raise SystemExit(REFUSED)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
@@ -11,10 +12,12 @@ from typing import TYPE_CHECKING, Any, overload
 from darkroast import files
 from darkroast.errors import Error, require_torch
 from darkroast.graph.core import Array
-from darkroast.images.reading import Picture
+from darkroast.images.reading import Picture, from_bgr
+from darkroast.images.video import RECONNECT_SECONDS
 from darkroast.network import pictures
+from darkroast.network.detecting import Classes, detector
 from darkroast.network.params import Params
-from darkroast.network.results import Classification, Detections, Gradients, LayerInfo
+from darkroast.network.results import Classification, Detections, Frame, Gradients, LayerInfo
 from darkroast.network.session import Session
 
 if TYPE_CHECKING:
@@ -138,36 +141,92 @@ class Network:
 
     @overload
     def detect(
-        self, picture: Picture, threshold: float = ..., nms: float | None = ...
+        self,
+        picture: Picture,
+        threshold: float = ...,
+        nms: float | None = ...,
+        *,
+        classes: Classes | None = ...,
+        agnostic: bool = ...,
+        tile: int | None = ...,
+        bgr: bool = ...,
     ) -> Detections: ...
 
     @overload
     def detect(
-        self, picture: list[Any] | tuple[Any, ...], threshold: float = ..., nms: float | None = ...
+        self,
+        picture: list[Any] | tuple[Any, ...],
+        threshold: float = ...,
+        nms: float | None = ...,
+        *,
+        classes: Classes | None = ...,
+        agnostic: bool = ...,
+        tile: int | None = ...,
+        bgr: bool = ...,
     ) -> list[Detections]: ...
 
     def detect(
-        self, picture: Any, threshold: float = 0.25, nms: float | None = 0.45
+        self,
+        picture: Any,
+        threshold: float = 0.25,
+        nms: float | None = 0.45,
+        *,
+        classes: Classes | None = None,
+        agnostic: bool = False,
+        tile: int | None = None,
+        bgr: bool = False,
     ) -> Detections | list[Detections]:
         """Find objects in a path, a Pillow image or an HWC RGB array, or in each of a list.
 
-        `nms` is the overlap above which the weaker of two boxes goes; None or 0 keeps both.
+        Args:
+            nms: The overlap above which the weaker of two boxes goes; None or 0 keeps both.
+            classes: Find only these, by name or number.
+            agnostic: Let a box remove weaker ones of other classes too.
+            tile: Also search overlapping tiles of this side, in the picture's pixels.
+            bgr: The arrays are in OpenCV's channel order.
         """
-        prepared = pictures.prepare_all(self._session, _as_list(picture))
-        found = list(pictures.detect_all(self._session, prepared, threshold, nms))
+        finder = detector(self._session, threshold, nms, classes, agnostic, tile)
+        found = finder.in_pictures(_as_rgb_list(picture, bgr))
         return found if isinstance(picture, list | tuple) else found[0]
 
+    def stream(
+        self,
+        source: files.PathLike | int | Sequence[files.PathLike],
+        threshold: float = 0.25,
+        nms: float | None = 0.45,
+        *,
+        classes: Classes | None = None,
+        agnostic: bool = False,
+        tile: int | None = None,
+        bgr: bool = False,
+        reconnect: float = RECONNECT_SECONDS,
+    ) -> Iterator[Frame]:
+        """Detect in each frame of a video, a folder, a wildcard, a URL or a camera's number.
+
+        A file gives every frame, and a live source its newest. Among several files, one that
+        cannot be read gets a notice. The options are `detect`'s, and:
+
+        Args:
+            bgr: Give each `Frame.picture` in OpenCV's channel order.
+            reconnect: The seconds to wait for a lost stream before raising an error.
+        """
+        finder = detector(self._session, threshold, nms, classes, agnostic, tile)
+        frames = finder.stream(_as_list(source), reconnect)
+        return (replace(f, picture=from_bgr(f.picture)) for f in frames) if bgr else frames
+
     @overload
-    def classify(self, picture: Picture, top: int = ...) -> Classification: ...
+    def classify(self, picture: Picture, top: int = ..., *, bgr: bool = ...) -> Classification: ...
 
     @overload
     def classify(
-        self, picture: list[Any] | tuple[Any, ...], top: int = ...
+        self, picture: list[Any] | tuple[Any, ...], top: int = ..., *, bgr: bool = ...
     ) -> list[Classification]: ...
 
-    def classify(self, picture: Any, top: int = 5) -> Classification | list[Classification]:
+    def classify(
+        self, picture: Any, top: int = 5, *, bgr: bool = False
+    ) -> Classification | list[Classification]:
         """The likeliest classes of a picture, or of each of a list."""
-        prepared = pictures.prepare_all(self._session, _as_list(picture))
+        prepared = pictures.prepare_all(self._session, _as_rgb_list(picture, bgr))
         found = list(pictures.classify_all(self._session, prepared, top))
         return found if isinstance(picture, list | tuple) else found[0]
 
@@ -212,8 +271,12 @@ class Network:
         self._session.weights.update(arrays_of(module, self._session.graph))
 
 
-def _as_list(picture: Any) -> Sequence[Picture]:
+def _as_list(picture: Any) -> Sequence[Any]:
     return picture if isinstance(picture, list | tuple) else [picture]
+
+
+def _as_rgb_list(picture: Any, bgr: bool) -> Sequence[Picture]:
+    return [from_bgr(one) if bgr else one for one in _as_list(picture)]
 
 
 def session_of(network: Network) -> Session:

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 
+from darkroast.cli.stand_ins import darknet_demo as demo
 from darkroast.cli.stand_ins import darknet_running as running
 from darkroast.cli.stand_ins import darknet_scoring as scoring
 from darkroast.cli.stand_ins import darknet_training as training
@@ -28,11 +29,7 @@ def _detect(arguments: Namespace) -> None:
 _VERBS = {
     "detect": Verb(_detect, "CFG WEIGHTS [IMAGE]", {**_TEST, "thresh": 0.24}),
     "detector test": Verb(running.test, f"{_FILES} [IMAGE]", _TEST),
-    "detector demo": Verb(
-        running.demo,
-        f"{_FILES} VIDEO",
-        {**_COMMON, "thresh": 0.25, "ext_output": False, "letter_box": False, "out_filename": None},
-    ),
+    "detector demo": Verb(demo.demo, f"{_FILES} [VIDEO]", {**_COMMON, **demo.FLAGS}),
     "detector train": Verb(
         training.train, "DATA CFG [WEIGHTS]", {**_TRAIN, "map": False, "mAP_epochs": 4}
     ),

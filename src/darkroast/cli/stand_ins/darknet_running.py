@@ -23,7 +23,7 @@ from darkroast.network.network import session_of
 from darkroast.network.results import Detections
 from darkroast.network.session import Session
 
-_NMS = 0.45
+NMS = 0.45
 
 
 def open_project(arguments: Namespace) -> tuple[DataFile, Session]:
@@ -68,7 +68,7 @@ def _for_each_picture(
     return is_clean
 
 
-def _print_objects(found: Detections, extended: bool) -> None:
+def print_objects(found: Detections, extended: bool) -> None:
     """Boxes from left to right, each with its classes, best first."""
     by_box = defaultdict(list)
     for box, name, score in zip(found.boxes.tolist(), found.names, found.scores):
@@ -88,11 +88,11 @@ def test(arguments: Namespace) -> None:
 
     def handle(path: str, prepared: pictures.Prepared) -> None:
         start = time.perf_counter()
-        (found,) = pictures.detect_all(session, [prepared], arguments.thresh, _NMS)
+        (found,) = pictures.detect_all(session, [prepared], arguments.thresh, NMS)
         output.result(
             f"{path}: Predicted in {(time.perf_counter() - start) * 1e3:f} milli-seconds."
         )
-        _print_objects(found, arguments.ext_output)
+        print_objects(found, arguments.ext_output)
         save_picture(found.draw(path), "predictions.jpg")
         rows = list(
             zip(
@@ -129,21 +129,6 @@ def test(arguments: Namespace) -> None:
         files.write_text(arguments.out, json.dumps(frames, indent=1, ensure_ascii=False) + "\n")
     if not is_clean:
         sys.exit(REFUSED)
-
-
-def demo(arguments: Namespace) -> None:
-    from darkroast.network.video import detect_in_video
-
-    (_, session), start = open_project(arguments), time.perf_counter()
-    previous = start
-    for count, found in enumerate(
-        detect_in_video(session, arguments.video, arguments.out_filename, arguments.thresh, _NMS), 1
-    ):
-        now = time.perf_counter()
-        output.result("Objects:\n")
-        _print_objects(found, arguments.ext_output)
-        output.result(f"\nFPS:{1 / (now - previous):.1f} \t AVG_FPS:{count / (now - start):.1f}")
-        previous = now
 
 
 def predict(arguments: Namespace) -> None:
