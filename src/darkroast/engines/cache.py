@@ -58,9 +58,7 @@ def key_for(*facts: object) -> str:
 @cache
 def _environment() -> list[object]:
     """An optimised model is laid out for one instruction set, by one release's passes."""
-    features = platform.machine()
-    with suppress(OSError), open("/proc/cpuinfo") as cpus:
-        features = next((line for line in cpus if line.startswith(("flags", "Features"))), features)
+    features = platform.machine(), np.show_config("dicts")["SIMD Extensions"]  # of this CPU
     here = Path(__file__).parent  # a checkout changes within a version
     sources = sorted([*here.with_name("passes").glob("*.py"), *here.glob("native/**/*.py")])
     return [__version__, features, list(map(_digest, sources))]
