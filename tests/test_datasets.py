@@ -406,6 +406,11 @@ def test_a_missing_list_is_traced_to_its_line():
     assert "obj.data:2: set/valid.txt: no such file" in run("check", "set/obj.data", status=2).err
 
 
+def test_an_empty_list_of_names_is_refused():
+    darknet(), write("set/obj.names", "")
+    assert "obj.names: 0 names for 2 classes" in run("check", detector(), "set", status=1).out
+
+
 def test_roboflow_lists_a_split_that_it_left_empty():
     roboflow_yolo(), shutil.rmtree("set/valid")
     with pytest.warns(darkroast.Notice, match="validation split"):

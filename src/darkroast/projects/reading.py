@@ -166,7 +166,7 @@ def _check_counts(request: _Request, reading: _Reading, names: Sequence[str]) ->
     if data.classes and data.classes != count and not is_matched:
         detail = f"classes={data.classes}, but the network has {count}"
         reading.findings.add(found.MISMATCH, data.path, detail)
-    if names and len(names) < count:
+    if (names or classes.is_whole) and len(names) < count:
         detail, where = f"{len(names)} names for {count} classes", classes.origin or data.path
         if reading.is_detection or classes.origin:
             reading.findings.add(found.MISMATCH, where, detail)
