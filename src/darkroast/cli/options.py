@@ -17,6 +17,7 @@ from darkroast.errors import Error, warn
 if TYPE_CHECKING:
     from darkroast.network.network import Network
 
+_LARGEST_FLOAT = 3.4e38
 LOADING = "Loading"  # the heading that `--help` folds away
 PREPARATION = ("mean", "scale", "channels", "letterbox")  # the flags that act on pictures
 
@@ -154,7 +155,8 @@ def numbers(text: str, flag: str, count: int | None = None) -> list[float]:
         values = [float(top) / float(bottom or 1) for top, _, bottom in fractions]
     except (ValueError, ZeroDivisionError):
         values = []
-    if not values or count not in (None, len(values)):
+    is_finite = all(abs(value) < _LARGEST_FLOAT for value in values)
+    if not (values and is_finite) or count not in (None, len(values)):
         raise Error(
             f"{flag} is {text!r}, but needs "
             f"{'one number' if count == 1 else 'numbers separated by commas'}"
