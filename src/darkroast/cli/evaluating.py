@@ -2,17 +2,32 @@
 
 import math
 import os
-from typing import TYPE_CHECKING, Annotated, Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 from typer import Option
 
 from darkroast.cli import output
-from darkroast.cli.options import DataOption, DefinitionArgument, JsonFlag, Loading, WeightsArgument
+from darkroast.cli.options import (
+    PREPARATION,
+    DataOption,
+    DefinitionArgument,
+    JsonFlag,
+    Loading,
+    WeightsArgument,
+    note_unused,
+)
 from darkroast.errors import Error
 
 if TYPE_CHECKING:
-    from darkroast.data.dataset import Dataset
+    from darkroast.evaluation.classifiers import ClassifierExplanation
+    from darkroast.evaluation.detectors import DetectorExplanation
     from darkroast.network.session import Session
+
+Explained: TypeAlias = "DetectorExplanation | ClassifierExplanation"
+
+_REPORT, _TABLE, _CHART = "report.html", "classes.csv", "precision_recall.png"
+_PASSES = 50  # as in `caffe test`
 
 
 def evaluate(
@@ -24,104 +39,193 @@ def evaluate(
         str, Option(help="How a detector is scored: darknet, voc07, voc12 or coco.")
     ] = "darknet",
     iou: Annotated[float, Option(help="The overlap that makes a detection correct.")] = 0.5,
+    threshold: Annotated[
+        float | None,
+        Option(help="The score for precision, recall and F1: 0.25, or none for a classifier."),
+    ] = None,
     iterations: Annotated[
         int | None, Option(help="The batches of a Caffe test net: 50, or its solver's test_iter.")
     ] = None,
     out: Annotated[
-        str | None, Option(metavar="DIR", help="Write precision_recall.png and classes.csv here.")
+        str | None, Option(metavar="DIR", help=f"Write {_REPORT}, {_TABLE} and {_CHART} here.")
     ] = None,
     json: JsonFlag = False,
 ) -> None:
-    """Score a detector or a classifier on labelled data, or run a Caffe test net.
+    """Score a detector, a classifier or a Caffe test net, and show where it fails.
 
-    Example: `darkroast eval net.cfg backup/net_final.weights --data obj.data --protocol coco`
+    Example: `darkroast eval net.cfg backup/net_final.weights --data obj.data --out scores`
     """
-    from darkroast.evaluation.scores import score_classifier
+    from darkroast.evaluation.classifiers import explain_classifier
+    from darkroast.evaluation.detectors import THRESHOLD, explain_detector
     from darkroast.network.network import session_of
     from darkroast.projects.reading import read_validation
 
+    for flag, value in ("--iou", iou), ("--threshold", threshold or 0):
+        if not 0 <= value <= 1:
+            raise Error(f"{flag} is {value:g}, but must be from 0 to 1", hint="25 % is 0.25")
+    for_detectors = {"protocol": protocol != "darknet", "iou": iou != 0.5}
+    inputs, result = [definition, weights, data, *loading.files], None
     if data is None:
-        document = _run_test_nets(loading, definition, weights, iterations, json)
+        note_unused("on a Caffe test net", **for_detectors)
+        _prepare_folder(out, inputs)
+        document, result = _run_test_nets(loading, definition, weights, iterations, threshold, json)
+        if not result:
+            note_unused(
+                "on a net that is not a classifier", out=out, threshold=threshold is not None
+            )
     else:
+        note_unused("with --data", iterations=iterations is not None)
         session = session_of(loading.load(definition, weights))
         dataset = read_validation(data, session)
         output.say(dataset.summary)
+        _prepare_folder(out, [*inputs, *(sample.picture for sample in dataset.splits["valid"])])
         if dataset.is_detection:
-            document = _score_detector(session, dataset, protocol, iou, out, json)
-        else:
-            document = {
-                "protocol": "top-k",
-                **score_classifier(session, dataset.splits["valid"], output.track),
-            }
+            threshold = THRESHOLD if threshold is None else threshold
+            result = explain_detector(
+                session, dataset, protocol, overlap=iou, threshold=threshold, track=output.track
+            )
             if not json:
-                output.result(
-                    f"top-1 {document['top1']:.4f}, top-5 {document['top5']:.4f} on "
-                    f"{len(dataset.splits['valid'])} pictures"
-                )
+                _print_detector(result)
+        else:
+            note_unused("on a classifier", **for_detectors)
+            result = explain_classifier(session, dataset, threshold=threshold, track=output.track)
+            if not json:
+                _print_classifier(result)
+        document = result.summary()
+    if out and result:
+        _write_files(out, result, os.path.basename(weights), data or definition)
     if json:
         output.print_json(document)
 
 
-def _score_detector(
-    session: "Session", dataset: "Dataset", protocol: str, iou: float, out: str | None, json: bool
-) -> dict[str, Any]:
+def _prepare_folder(out: str | None, inputs: Iterable[str | None]) -> None:
     from darkroast import files
-    from darkroast.evaluation.scores import score_detector
 
-    samples = dataset.splits["valid"]
     if out:
+        files.Inputs(inputs).protect(*(os.path.join(out, n) for n in (_REPORT, _TABLE, _CHART)))
         files.make_folder(out)
-    score = score_detector(session, samples, protocol, overlap=iou, track=output.track)
-    rows = [
-        (name, ranking.truths, ap)
-        for name, ranking, ap in zip(dataset.names, score.rankings, score.ap)
-    ]
-    if out:
-        from darkroast.evaluation.charts import draw_precision_recall
-
-        files.write_csv(os.path.join(out, "classes.csv"), [("name", "truths", "ap"), *rows])
-        draw_precision_recall(
-            os.path.join(out, "precision_recall.png"), score.rankings, dataset.names, score.ap
-        )
-    if not json:
-        output.print_table(
-            ["class", ">truths", ">AP"],
-            ((name, n, "-" if math.isnan(ap) else f"{ap:.4f}") for name, n, ap in rows),
-        )
-        overlaps = "0.50:0.95" if protocol == "coco" else f"{iou:.2f}"
-        more = "".join(f", {name} {value:.6f}" for name, value in score.more.items())
-        output.result(
-            f"\nmAP@{overlaps} = {score.map:.6f}{more} ({protocol} protocol, {len(samples)} "
-            "pictures)"
-        )
-    classes = [{"name": name, "ap": ap, "truths": truths} for name, truths, ap in rows]
-    return {"protocol": protocol, "map": score.map, **score.more, "classes": classes}
 
 
-def _run_test_nets(
-    loading: Loading, definition: str, weights: str, iterations: int | None, json: bool
-) -> dict[str, Any]:
-    import numpy as np
+def _write_files(out: str, result: Explained, title: str, data: str) -> None:
+    from darkroast import files
+    from darkroast.evaluation.charts import draw_precision_recall
+    from darkroast.evaluation.detectors import DetectorExplanation
+    from darkroast.evaluation.report import render
 
-    from darkroast.evaluation.scores import mean_of_passes, test_passes
+    rows = result.class_rows()
+    files.write_csv(os.path.join(out, _TABLE), [list(rows[0]), *([*r.values()] for r in rows)])
+    if isinstance(result, DetectorExplanation):
+        chart = os.path.join(out, _CHART)
+        draw_precision_recall(chart, result.score.rankings, result.names, result.score.ap)
+    files.write_text(report := os.path.join(out, _REPORT), render(result, title, data))
+    output.say(f"report: {report}")
+
+
+def _print_counts(result: Explained) -> None:
+    counts = result.counts
+    output.result(
+        f"at threshold {result.threshold:g}: precision {counts.precision:.4f}, recall "
+        f"{counts.recall:.4f}, F1 {counts.f1:.4f} (TP {counts.tp}, FP {counts.fp}, FN {counts.fn})"
+    )
+    output.result(f"best threshold {result.best_threshold:g}: F1 {result.best_counts.f1:.4f}")
+
+
+def _print_confused(result: Explained) -> None:
+    if pairs := result.confused()[:3]:
+        worded = (f"{result.names[a]} taken for {result.names[b]} ({n})" for a, b, n in pairs)
+        output.result(f"most confused: {', '.join(worded)}")
+
+
+def _shown(value: float, is_known: object = True) -> str:
+    return f"{value:.4f}" if is_known and not math.isnan(value) else "-"
+
+
+def _print_detector(result: "DetectorExplanation") -> None:
+    score = result.score
+    output.print_table(
+        ["class", ">truths", ">AP", ">precision", ">recall"],
+        (
+            (
+                name,
+                c.tp + c.fn,
+                _shown(ap),
+                _shown(c.precision, c.tp + c.fp),
+                _shown(c.recall, c.tp + c.fn),
+            )
+            for name, ap, c in zip(result.names, score.ap, result.class_counts)
+        ),
+    )
+    output.result()
+    _print_counts(result)
+    _print_confused(result)
+    sizes = (f"{name} {_shown(size.map)}" for name, size in result.sizes.items())
+    costs = (f"{name} {cost.map:.4f}" for name, cost in result.costs.items())
+    output.result(f"by size: {', '.join(sizes)}\ncost of errors: {', '.join(costs)}")
+    for note in result.caveats():
+        output.result(note)
+    more = "".join(f", {name} {value:.6f}" for name, value in score.more.items())
+    output.result(
+        f"\nmAP@{result.overlaps} = {score.map:.6f}{more} ({result.pool.protocol.name} protocol, "
+        f"{result.pictures} pictures)"
+    )
+
+
+def _print_classifier(result: "ClassifierExplanation") -> None:
+    if result.has_threshold:
+        _print_counts(result)
+    _print_confused(result)
+    output.result(
+        f"top-1 {result.accuracy(1):.4f}, top-5 {result.accuracy(5):.4f} on {result.pictures} "
+        "pictures"
+    )
+
+
+def _test_nets(loading: Loading, definition: str, weights: str) -> list[tuple["Session", int]]:
     from darkroast.evaluation.solver_nets import open_test_nets
     from darkroast.network.network import session_of
 
-    options = {"engine": loading.engine, "device": loading.device, "threads": loading.threads}
-    nets = open_test_nets(definition, weights, allow_python=loading.allow_python, **options)
-    nets = nets or [(session_of(loading.load(definition, weights)), 50)]
-    if not nets[0][0].definition.sources:
+    options = {key: getattr(loading, key) for key in ("engine", "device", "threads", "precision")}
+    options |= {"optimize": loading.optimize or "speed", "allow_python": loading.allow_python}
+    if nets := open_test_nets(definition, weights, names=loading.names, **options):
+        loading.note_unused("on a solver", vars(loading).keys() - {*options, "names"})
+        return nets
+    session = session_of(loading.load(definition, weights))
+    if not session.definition.sources:
         raise Error("has no data to be scored on", where=definition, hint="pass --data")
+    loading.note_unused("on a net that reads its own data", PREPARATION)
+    return [(session, _PASSES)]
+
+
+def _run_test_nets(
+    loading: Loading,
+    definition: str,
+    weights: str,
+    iterations: int | None,
+    threshold: float | None,
+    json: bool,
+) -> tuple[dict[str, Any], "ClassifierExplanation | None"]:
+    """The first test net is explained too, if it is a classifier."""
+    import numpy as np
+
+    from darkroast.evaluation.labelled_nets import Examiner
+    from darkroast.evaluation.scores import mean_of_passes, test_passes
+
     if iterations is not None and iterations < 1:
         raise Error(f"--iterations is {iterations}, but at least 1 is needed")
-    results = []
+    nets, results = _test_nets(loading, definition, weights), []
+    examiner = Examiner.of(nets[0][0])
     for index, (session, passes) in enumerate(nets):
-        scores, loss = mean_of_passes(test_passes(session, iterations or passes))
+        taps = ((examiner.scores, examiner.labels), examiner.note) if examiner and not index else ()
+        scores, loss = mean_of_passes(test_passes(session, iterations or passes, *taps))
         results.append({"outputs": scores, "loss": loss, **_accuracies(session, scores)})
         for name, value in scores.items() if not json else ():
             shown = np.array2string(np.asarray(value), precision=6, threshold=20)
             output.result(f"{f'test net {index}: ' * (len(nets) > 1)}{name} = {shown}")
-    return {"protocol": "caffe", **results[0], "test_nets": results}
+    result = examiner.explain(threshold) if examiner else None
+    if result and result.has_threshold and not json:
+        _print_counts(result)
+    explained = result.summary() if result else {}
+    return {**explained, "protocol": "caffe", **results[0], "test_nets": results}, result
 
 
 def _accuracies(session: "Session", scores: dict[str, Any]) -> dict[str, Any]:

@@ -1,16 +1,19 @@
 """Charts of training and of precision against recall."""
 
-import math
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from PIL import Image, ImageDraw, ImageFont
 
 from darkroast import files
 from darkroast.detection.scoring import Ranking
 from darkroast.errors import require
+from darkroast.images.drawing import save_picture
 
+# They can be told apart on white and on black.
+COLOURS = ("#3b82f6", "#e8890c", "#16a37f", "#d9508f", "#9170e8", "#9a9a2a", "#22aecb", "#b0714a")
 _MOST_IN_LEGEND = 12
 
 
@@ -63,26 +66,40 @@ def draw_training(
     _save(axes, lines, labels, path)
 
 
+def commonest(rankings: Sequence[Ranking]) -> list[int]:
+    """The classes that have objects, those with the most first."""
+    present = (index for index, ranking in enumerate(rankings) if ranking.truths)
+    return sorted(present, key=lambda index: -rankings[index].truths)
+
+
 def draw_precision_recall(
     path: files.PathLike, rankings: Sequence[Ranking], names: Sequence[str], aps: Sequence[float]
 ) -> None:
-    """A curve for each class. The commonest are named, and the others grey."""
-    axes, lines, labels = _axes(), [], []
-    order = sorted(
-        (i for i, r in enumerate(rankings) if r.truths and not math.isnan(aps[i])),
-        key=lambda i: -rankings[i].truths,
-    )
-    for place, index in enumerate(order):
-        ranking, is_named = rankings[index], place < _MOST_IN_LEGEND
-        style = {"zorder": 3} if is_named else {"color": "0.8", "linewidth": 0.6}
-        line = axes.plot(
-            ranking.recall,
-            np.maximum.accumulate(ranking.precision[::-1])[::-1],
-            drawstyle="steps-pre",
-            **style,
-        )
-        if is_named:
-            lines += line
-            labels.append(f"{names[index]} {aps[index]:.3f}")
-    axes.set(xlabel="recall", ylabel="precision", xlim=(0, 1), ylim=(0, 1.02))
-    _save(axes, lines, labels, path)
+    """A curve for each class. The commonest are named, and the others grey.
+
+    Pillow draws it, which the base install has: at twice the size, so that the lines are smooth.
+    """
+    image = Image.new("RGB", (1760, 1056), "white")
+    pen, font = ImageDraw.Draw(image), ImageFont.load_default(28)
+
+    def at(recall: float, precision: float) -> tuple[float, float]:
+        return 100 + recall * 1200, 940 - precision * 860
+
+    for tick in (0, 0.2, 0.4, 0.6, 0.8, 1):
+        pen.line([at(0, tick), at(1, tick), at(tick, tick), at(tick, 0), at(tick, 1)], "#e4e4e4", 2)
+        pen.text(at(-0.015, tick), f"{tick:.1f}", "black", font, "rm")
+        pen.text(at(tick, -0.02), f"{tick:.1f}", "black", font, "mt")
+    pen.text(at(0.5, -0.075), "recall", "black", font, "mt")
+    pen.text(at(-0.05, 1.04), "precision", "black", font, "ls")
+    recalls = np.linspace(0, 1, 601)
+    for place, index in reversed(list(enumerate(commonest(rankings)))):
+        precision = rankings[index].precision_at(recalls - 1e-12)
+        points = list(map(at, recalls[: np.count_nonzero(precision) + 1], precision))
+        if place >= len(COLOURS):
+            pen.line(points, "#ccc", 2)
+            continue
+        height, name = 0.98 - place * 0.06, " ".join(names[index].split())[:20]
+        pen.line(points, COLOURS[place], 5, "curve")
+        pen.line([at(1.03, height), at(1.06, height)], COLOURS[place], 6)
+        pen.text(at(1.07, height), f"{aps[index]:.3f} {name}", "black", font, "lm")
+    save_picture(image.reduce(2), path)

@@ -1,34 +1,57 @@
 """Scoring a network on labelled data."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from darkroast.data.samples import Sample
-from darkroast.detection.boxes import to_corners
-from darkroast.detection.scoring import EvalImage, Ranking, rank
-from darkroast.errors import one_of, require
+from darkroast.detection.boxes import from_corners, to_corners
+from darkroast.detection.listing import darknet_turns
+from darkroast.detection.matching import (
+    PROTOCOLS,
+    EvalImage,
+    Matching,
+    Pool,
+    Protocol,
+    gather,
+    match,
+)
+from darkroast.detection.nms import greedy_keep
+from darkroast.detection.scoring import (
+    COCO_OVERLAPS,
+    Ranking,
+    average_precisions,
+    mean_of,
+    rankings_of,
+)
+from darkroast.errors import one_of
 from darkroast.graph.core import Array
 from darkroast.network import pictures
+from darkroast.network.selection import box_heads
 from darkroast.network.session import Session
 
 Track: TypeAlias = Callable[[Sequence[Any]], Iterable[Any]]  # such as a progress bar
 
-PROTOCOLS = ("darknet", "voc07", "voc12", "coco")
-_THRESHOLD, _COCO_THRESHOLD, _NMS = 0.005, 0.001, 0.45
+_NMS = 0.45
 
 
 @dataclass(frozen=True)
 class DetectorScore:
-    protocol: str
-    map: float
-    ap: Sequence[float]  # NaN for a class that the protocol leaves out
+    matching: Matching
     rankings: Sequence[Ranking]
+    ap: Sequence[float]  # NaN for a class that the protocol leaves out
     more: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def map(self) -> float:
+        return mean_of(self.ap)
+
+    def for_counts(self) -> Matching:
+        """The matching behind TP, FP and FN. It is that of the mAP, unless the pool has turns."""
+        return match(self.matching.pool, self.matching.overlap, in_turn=True)
 
 
 def eval_images(
@@ -38,13 +61,23 @@ def eval_images(
     *,
     clip: bool,
     nms: float = _NMS,
+    with_turns: bool = False,
     track: Track = iter,
 ) -> Iterator[EvalImage]:
-    """Each picture's detections beside its truth."""
+    """Each picture's detections beside its truth. Their turns cost more, so they are asked for."""
+    heads = box_heads(session.graph) if with_turns else []
     prepared = pictures.prepare_all(session, [sample.picture for sample in samples])
-    detections = pictures.detect_all(session, prepared, threshold, nms)
+    detections = pictures.detect_all(session, prepared, threshold, None if heads else nms)
     for sample, found in zip(track(samples), detections):
         extent = np.array(found.size * 2, np.float32)
+        turns = None
+        if heads:
+            boxes, power = from_corners(found.boxes / extent), heads[-1].suppression.distance_power
+            kept = greedy_keep(boxes, found.scores, found.classes, nms, power)
+            turns, found = (
+                darknet_turns(found.boxes, found.scores, found.classes)[kept],
+                found[kept],
+            )
         yield EvalImage(
             found.boxes.clip(0, extent) if clip else found.boxes,
             found.scores,
@@ -53,6 +86,7 @@ def eval_images(
             sample.boxes[:, 4].astype(int),
             sample.boxes[:, 5] > 0,
             found.size,
+            turns,
         )
 
 
@@ -63,73 +97,45 @@ def score_detector(
     *,
     overlap: float = 0.5,
     points: int = 0,
+    with_turns: bool = False,
     track: Track = iter,
 ) -> DetectorScore:
-    if one_of("protocol", protocol, PROTOCOLS) == "coco":
-        require("faster_coco_eval", extra="train", purpose="the COCO protocol")
-    threshold = _COCO_THRESHOLD if protocol == "coco" else _THRESHOLD
-    images = list(eval_images(session, samples, threshold, clip=protocol != "darknet", track=track))
-    classes = pictures.class_count(session)
-    rankings = rank(images, classes, overlap, voc=protocol.startswith("voc"))
-    more: dict[str, float] = {}
-    if protocol == "coco":
-        aps, more = _coco(images, classes)
-    else:
-        # Darknet counts a class without truths as 0; the others leave it out.
-        aps = [
-            ranking.average_precision(11 if protocol == "voc07" else points)
-            if ranking.truths or protocol == "darknet"
-            else math.nan
-            for ranking in rankings
-        ]
-    return DetectorScore(
-        protocol, fmean([ap for ap in aps if not math.isnan(ap)] or [0]), aps, rankings, more
+    rules = protocol_named(protocol)
+    rules = replace(rules, points=points or rules.points)
+    pool = run_detector(session, samples, rules, overlap, with_turns=with_turns, track=track)
+    return score_pool(pool, overlap)
+
+
+def protocol_named(name: str) -> Protocol:
+    return PROTOCOLS[one_of("protocol", name, tuple(PROTOCOLS))]
+
+
+def run_detector(
+    session: Session,
+    samples: Sequence[Sample],
+    protocol: Protocol,
+    overlap: float,
+    *,
+    threshold: float = 1,
+    with_turns: bool = False,
+    track: Track = iter,
+) -> Pool:
+    """All that AP needs, and all that passes `threshold`, for matching at `overlap` or above."""
+    floor = min(protocol.floor, threshold)
+    images = eval_images(
+        session, samples, floor, clip=protocol.clips, with_turns=with_turns, track=track
     )
+    return gather(images, pictures.class_count(session), protocol, min(overlap, *COCO_OVERLAPS))
 
 
-def _coco(images: Sequence[EvalImage], classes: int) -> tuple[list[float], dict[str, float]]:
-    from faster_coco_eval import COCO, COCOeval_faster
-
-    def entries(
-        image: int, boxes: Array, labels: Array, key: str, values: Array
-    ) -> Iterator[dict[str, Any]]:
-        for (x1, y1, x2, y2), label, value in zip(boxes.tolist(), labels.tolist(), values.tolist()):
-            size = [x2 - x1, y2 - y1]
-            yield {
-                "image_id": image,
-                "category_id": label,
-                "bbox": [x1, y1, *size],
-                "area": math.prod(size),
-                key: value,
-            }
-
-    truths: list[dict[str, Any]] = []
-    results: list[dict[str, Any]] = []
-    for image, picture in enumerate(images):
-        truths += entries(
-            image, picture.true_boxes, picture.true_classes, "iscrowd", picture.difficult * 1
-        )
-        results += entries(image, picture.boxes, picture.classes, "score", picture.scores)
-    if not truths or not results:
-        present = {entry["category_id"] for entry in truths}
-        return [0.0 if label in present else math.nan for label in range(classes)], {
-            "map50": 0.0,
-            "map75": 0.0,
-        }
-    truth = COCO(
-        {
-            "images": [{"id": image} for image in range(len(images))],
-            "categories": [{"id": label, "name": str(label)} for label in range(classes)],
-            "annotations": [{**entry, "id": number} for number, entry in enumerate(truths, 1)],
-        }
-    )
-    evaluation = COCOeval_faster(
-        truth, truth.loadRes(results), "bbox", print_function=lambda *_: None
-    )
-    evaluation.run()
-    precision = evaluation.eval["precision"][..., 0, -1].mean((0, 1))  # any area, 100 detections
-    aps = [float(value) if value >= 0 else math.nan for value in precision]
-    return aps, {"map50": float(evaluation.stats[1]), "map75": float(evaluation.stats[2])}
+def score_pool(pool: Pool, overlap: float) -> DetectorScore:
+    matching = match(pool, overlap)
+    rankings = rankings_of(matching)
+    if not pool.protocol.is_coco:
+        return DetectorScore(matching, rankings, average_precisions(rankings, pool.protocol))
+    table = [average_precisions(rankings_of(match(pool, o)), pool.protocol) for o in COCO_OVERLAPS]
+    more = {"map50": mean_of(table[0]), "map75": mean_of(table[5])}
+    return DetectorScore(matching, rankings, np.mean(table, 0).tolist(), more)
 
 
 def label_ranks(
@@ -151,11 +157,19 @@ def score_classifier(
     return {"top1": float((ranks < 1).mean()), "top5": float((ranks < 5).mean())}
 
 
-def test_passes(session: Session, count: int) -> Iterator[tuple[dict[str, Array], float]]:
-    """A Caffe net's outputs and loss on each of its data layers' next batches."""
+def test_passes(
+    session: Session, count: int, taps: Sequence[str] = (), note: Callable[..., None] | None = None
+) -> Iterator[tuple[dict[str, Array], float]]:
+    """A Caffe net's outputs and loss on each of its data layers' next batches.
+
+    `note` is called with the values that `taps` names.
+    """
     for _ in range(count):
         graph, feeds = session.setting(None)
-        values = session.run(graph, [*graph.outputs.values(), *graph.losses], feeds)
+        inner = [value for value in taps if value not in feeds]
+        values = session.run(graph, [*graph.outputs.values(), *graph.losses, *inner], feeds)
+        if note:
+            note(*(values[value] if value in inner else feeds[value] for value in taps))
         loss = sum(weight * float(values[value].sum()) for value, weight in graph.losses.items())
         yield {name: values[value] for name, value in graph.outputs.items()}, loss
 

@@ -6,9 +6,11 @@ from darkroast import files
 from darkroast.caffe.definition import CaffeDefinition
 from darkroast.caffe.solver_file import SolverFile
 from darkroast.caffe.text import is_solver
+from darkroast.data.names import checked_names
 from darkroast.engines import EngineOptions
 from darkroast.engines.choice import checked
 from darkroast.errors import Error
+from darkroast.evaluation.labelled_nets import Examiner
 from darkroast.graph.weights import Weights
 from darkroast.network.loading import read_definition
 from darkroast.network.session import Session
@@ -16,7 +18,7 @@ from darkroast.solver.rules import RULES
 
 
 def open_test_nets(
-    path: str, weights: files.PathLike, *, allow_python: bool, **options: Any
+    path: str, weights: files.PathLike, *, allow_python: bool, names: str | None, **options: Any
 ) -> list[tuple[Session, int]]:
     """Each test net with its `test_iter`, or nothing if the file is not a solver."""
     if not is_solver(text := read_definition(path)):
@@ -28,6 +30,8 @@ def open_test_nets(
         )
         session = Session(definition, Weights(), checked(EngineOptions(**options)))
         session.load_weights([weights])
+        if names and (examiner := Examiner.of(session)):
+            session.pictures.names = checked_names(names, examiner.classes)
         nets.append((session, choice.passes))
     if not nets:
         raise Error("has no test net", where=path, hint="add test_iter and test_interval")

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from darkroast import files
-from darkroast.detection.scoring import EvalImage
+from darkroast.detection.matching import EvalImage
 
 # COCO's category numbers skip these.
 _COCO_IDS = [

@@ -8,7 +8,8 @@ import numpy as np
 
 from darkroast import files
 from darkroast.data.detection_sets import unlabelled
-from darkroast.detection.scoring import EvalImage, rank
+from darkroast.detection.matching import EvalImage
+from darkroast.detection.scoring import rank
 from darkroast.errors import Error
 from darkroast.graph.core import Array, Graph
 from darkroast.images.reading import Picture, read_picture
@@ -75,7 +76,7 @@ def describe_cost(session: Session) -> str:
         ]
         aps = [
             r.average_precision()
-            for r in rank(images, pictures.class_count(session), 0.5, voc=False)
+            for r in rank(images, pictures.class_count(session), 0.5)
             if r.truths
         ]
         return (

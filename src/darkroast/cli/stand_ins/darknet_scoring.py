@@ -10,6 +10,7 @@ from darkroast.errors import one_of
 
 
 def mean_average_precision(arguments: Namespace) -> None:
+    from darkroast.detection.scoring import merged, rankings_of
     from darkroast.evaluation.scores import score_detector
     from darkroast.projects.reading import read_validation
 
@@ -20,38 +21,31 @@ def mean_average_precision(arguments: Namespace) -> None:
         dataset.splits["valid"],
         overlap=arguments.iou_thresh,
         points=arguments.points,
+        with_turns=True,
         track=output.track,
     )
-    truths = sum(ranking.truths for ranking in score.rankings)
+    matching = score.for_counts()
+    rankings, hits = rankings_of(matching), matching.hits
+    everything = merged(rankings)
     output.result(
-        f" detections_count = {sum(len(r.scores) for r in score.rankings)}, unique_truth_count = "
-        f"{truths}  "
+        f" detections_count = {len(everything.scores)}, unique_truth_count = {everything.truths}  "
     )
-    hits, misses, overlap = 0, 0, 0.0
-    for label, (name, ranking, ap) in enumerate(zip(dataset.names, score.rankings, score.ap)):
-        confident = ranking.scores > threshold
-        right, wrong = (
-            int((confident & ranking.is_tp).sum()),
-            int((confident & ~ranking.is_tp).sum()),
-        )
-        hits, misses, overlap = (
-            hits + right,
-            misses + wrong,
-            overlap + ranking.ious[confident & ranking.is_tp].sum(),
-        )
+    for label, (name, ranking, ap) in enumerate(zip(dataset.names, rankings, score.ap)):
+        counts = ranking.above(threshold).counts
         output.result(
-            f"class_id = {label}, name = {name}, ap = {ap * 100:2.2f}%   \t (TP = {right}, FP = "
-            f"{wrong}) "
+            f"class_id = {label}, name = {name}, ap = {ap * 100:2.2f}%   \t (TP = {counts.tp}, "
+            f"FP = {counts.fp}) "
         )
-    found = max(hits + misses, 1)
+    counts = everything.above(threshold).counts
+    overlap = hits.ious[matching.pool.scores[hits.found] > threshold].sum()
     lead = f" for conf_thresh = {threshold:1.2f}"
     output.result(
-        f"\n{lead}, precision = {hits / found:1.2f}, recall = {hits / max(truths, 1):1.2f}, "
-        f"F1-score = {2 * hits / (found + truths):1.2f} "
+        f"\n{lead}, precision = {counts.precision:1.2f}, recall = {counts.recall:1.2f}, "
+        f"F1-score = {counts.f1:1.2f} "
     )
     output.result(
-        f"{lead}, TP = {hits}, FP = {misses}, FN = {truths - hits}, average IoU = "
-        f"{overlap / found * 100:2.2f} % "
+        f"{lead}, TP = {counts.tp}, FP = {counts.fp}, FN = {counts.fn}, average IoU = "
+        f"{overlap / max(counts.tp + counts.fp, 1) * 100:2.2f} % "
     )
     method = (
         f"used {arguments.points} Recall-points"
