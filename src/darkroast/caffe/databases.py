@@ -5,10 +5,13 @@ one, and neither its locks nor its memory map outlive the read.
 """
 
 import os
+import pickle
+import subprocess
+import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias
 
 from darkroast import files
@@ -18,6 +21,7 @@ Record: TypeAlias = tuple[bytes, bytes]
 
 _CHUNK_BYTES = 8 * 2**20
 _LOCK_PATIENCE = 30  # seconds to wait for another process's turn at a LevelDB
+_DAMAGED = "if it is the right one, it is damaged: copy it or make it again"
 _one_at_a_time = threading.Lock()  # neither library opens a database twice in one process
 
 
@@ -39,7 +43,24 @@ def _lmdb_records(path: str, start: bytes) -> Iterator[Iterable[Record]]:
                 cursor = transaction.cursor()
                 yield cursor if cursor.set_range(start) else ()
     except lmdb.Error as error:
-        raise Error(f"cannot be read as an LMDB: {error}", where=path) from error
+        if "already open in this process" not in str(error):
+            raise Error(f"cannot be read as an LMDB: {error}", where=path, hint=_DAMAGED) from error
+        yield _from_another_process(path, start)
+
+
+def _from_another_process(path: str, start: bytes) -> list[Record]:
+    """The script that filled an LMDB may still hold it, and then this process cannot open it."""
+    script = (
+        "import pickle, sys; sys.path[:], arguments = pickle.load(sys.stdin.buffer);"
+        f"from {__name__} import _chunk, _lmdb_records;"
+        "pickle.dump(_chunk(_lmdb_records, *arguments), sys.stdout.buffer)"
+    )
+    request = pickle.dumps((sys.path, (path, start)))
+    done = subprocess.run([sys.executable, "-c", script], input=request, capture_output=True)
+    if done.returncode:
+        raise Error("is open in this process, and cannot be read", where=path, hint="close it")
+    records: list[Record] = pickle.loads(done.stdout)
+    return records
 
 
 @contextmanager
@@ -49,8 +70,14 @@ def _leveldb_records(path: str, start: bytes) -> Iterator[Iterable[Record]]:
         with _open_leveldb(plyvel, path) as database, database.iterator(start=start) as records:
             yield records
     except plyvel.Error as error:
+        is_damaged = isinstance(error, plyvel.CorruptionError)
+        reason = (
+            error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else error
+        )
         raise Error(
-            f"cannot be read as a LevelDB: {error}", where=path, hint="its folder must be writable"
+            f"cannot be read as a LevelDB: {reason}",
+            where=path,
+            hint=_DAMAGED if is_damaged else "its folder must be writable",
         ) from error
 
 
@@ -63,6 +90,20 @@ def _open_leveldb(plyvel: Any, path: str) -> Any:
             if "temporarily unavailable" not in str(error) or time.monotonic() > deadline:
                 raise
             time.sleep(0.02)
+
+
+def _chunk(
+    opener: Callable[[str, bytes], AbstractContextManager[Iterable[Record]]],
+    path: str,
+    start: bytes,
+) -> list[Record]:
+    chunk, size = [], 0
+    with opener(path, start) as records:
+        for key, value in records:
+            chunk.append((key, value))
+            if (size := size + len(value) + 200) > _CHUNK_BYTES:
+                break
+    return chunk
 
 
 class Database:
@@ -96,12 +137,8 @@ class Database:
 
     def _advance(self) -> None:
         after = self._chunk[-1][0] + b"\0" if self._chunk else b""
-        chunk, size = [], 0
-        with _one_at_a_time, self._open(self._place, after) as records:
-            for key, value in records:
-                chunk.append((key, value))
-                if (size := size + len(value) + 200) > _CHUNK_BYTES:
-                    break
+        with _one_at_a_time:
+            chunk = _chunk(self._open, self._place, after)
         if chunk:
             self._chunk, self._start = chunk, self._start + len(self._chunk)
         elif self._chunk:

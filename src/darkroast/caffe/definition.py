@@ -1,18 +1,19 @@
 """A net's prototxt as a network that can be built for any input size."""
 
-import copy
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from darkroast import files
-from darkroast.caffe import text, weights_file
+from darkroast.caffe import fields, text, weights_file
 from darkroast.caffe.layers.context import PrototxtBuilder
 from darkroast.caffe.layers.regions import is_python_proposal
-from darkroast.caffe.python_layers import PythonFunction, PythonSource
-from darkroast.caffe.schema import Message, enum_name, given
+from darkroast.caffe.python_layers import HostFunction, PythonFunction, PythonSource
+from darkroast.caffe.records import Transform
+from darkroast.caffe.schema import Message, enum_name, given, message_class
 from darkroast.caffe.sources import SOURCES, Source
 from darkroast.caffe.upgrade import upgrade
-from darkroast.caffe.wiring import Wiring
+from darkroast.caffe.wiring import Wiring, known_types
 from darkroast.errors import Error, Place, warn
 from darkroast.graph.core import Array, Graph, Layer
 from darkroast.graph.dims import Shape
@@ -89,13 +90,16 @@ class CaffeDefinition:
         input_shapes: Mapping[str | None, tuple[int, ...]] | None = None,
         trained: Sequence[Layer] = (),
         must_read: bool = False,
+        replacement: Callable[[Message], HostFunction | None] = lambda layer: None,
     ) -> None:
         """`input_shapes` replaces declared shapes; the key None means the first input's.
 
         A test net uses the blobs of the `trained` layers. Unless the net `must_read` its data
-        layers, one whose records are missing becomes a plain input.
+        layers, one whose records are missing becomes a plain input. `replacement` may give code
+        to run in a layer's place.
         """
         self.path, self.message, self.state = net.path, net.message, state
+        self._opened_with = net.locations, state, allow_python, input_shapes
         kept = [pair for pair in zip(net.message.layer, net.locations) if self._is_included(*pair)]
         if not kept:
             raise Error(
@@ -108,11 +112,27 @@ class CaffeDefinition:
         self._must_read = must_read
         self._notices: list[tuple[str, Place]] = []
         self._preset: Collection[str] = ()
-        self._functions: dict[int, PythonFunction] = {}
+        self._functions: dict[int, HostFunction] = {}
         self.sources: list[Source] = []
         self.input_shapes: dict[str, tuple[int, ...]] = {}
+        self._idle = [
+            (n, Place(self.path)) for n in fields.check(net.message, "the net", Place(self.path))
+        ]
         for index, (layer, place) in enumerate(kept):
-            self._open(index, layer, place, allow_python, input_shapes or {})
+            if function := replacement(layer):
+                self._functions[index] = function
+            elif layer.type in known_types():  # of any other, the type is the thing to report
+                self._check_fields(layer, place)
+                self._open(index, layer, place, allow_python, input_shapes or {})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The messages' classes are made at run time, so pickle cannot name them."""
+        return _reopen, (self.message.SerializeToString(), self.path, *self._opened_with)
+
+    def _check_fields(self, layer: Message, place: Place) -> None:
+        fields.refuse_unknown_blocks(layer, place)
+        if SOURCES.get(layer.type) is not Source:  # reading its records is refused as a whole
+            self._idle += [(n, place) for n in fields.check(layer, f"layer {layer.name}", place)]
 
     def _is_included(self, layer: Message, place: Place) -> bool:
         if layer.include and layer.exclude:
@@ -157,6 +177,8 @@ class CaffeDefinition:
             wanted[0] = shapes.get(None, wanted[0])
         if kind == "Input":
             declared = [tuple(shape.dim) for shape in layer.input_param.shape]
+            if len(declared) > len(layer.top):
+                self._idle.append((f"layer {layer.name} sets more shapes than it has tops", place))
             declared *= len(layer.top) if len(declared) == 1 else 1
         else:
             source = SOURCES.get(kind, PythonSource)(layer, place, training=training)
@@ -191,26 +213,28 @@ class CaffeDefinition:
 
     def sharing(self, trained: Sequence[Layer]) -> "CaffeDefinition":
         """The same net, using the blobs of other layers of the same names."""
-        twin = copy.copy(self)
+        twin = object.__new__(CaffeDefinition)  # copy.copy would open the data layers again
+        vars(twin).update(vars(self))
         twin._trained = {layer.name: layer for layer in trained}
         return twin
 
     def report(self) -> None:
-        for message, place in self._notices:
+        # A vendor's tool writes the same field into every layer, and once is enough to hear of it.
+        idle = {message.partition(" sets ")[2]: (message, at) for message, at in self._idle[::-1]}
+        for message, place in (*reversed(idle.values()), *self._notices):
             warn(message, where=place)
-        self._notices = []
+        self._idle, self._notices = [], []
 
     def preparation(self, graph: Graph, *, with_mean: bool = True) -> Preparation:
-        if not self.sources:
-            return Preparation(aligned_corners=False, bgr=True, scale=1)
-        transform = self.sources[0].transform
-        return Preparation(
-            "crop" if transform.options.crop_size else "stretch",
-            aligned_corners=False,
-            bgr=True,
-            mean=transform.mean if with_mean else None,
-            scale=transform.options.scale,
+        if self.sources:
+            return self.sources[0].transform.preparation(with_mean=with_mean)
+        # Xilinx's tools say on the Input layer how its pictures are prepared.
+        layer, place = next(
+            (pair for pair in zip(self.layers, self.locations) if pair[0].type == "Input"),
+            (self.layers[0], self.locations[0]),
         )
+        transform = Transform(layer.transform_param, place, training=False)
+        return transform.preparation(with_mean=with_mean)
 
     def read_weights(
         self,
@@ -244,6 +268,18 @@ class CaffeDefinition:
         )
 
 
+def _reopen(
+    content: bytes,
+    path: str,
+    places: Sequence[Place],
+    state: NetState,
+    allow_python: bool,
+    shapes: Any,
+) -> CaffeDefinition:
+    net = NetText(message_class("NetParameter").FromString(content), path, places)
+    return CaffeDefinition(net, state, allow_python=allow_python, input_shapes=shapes)
+
+
 def _source_shapes(source: Source, wanted: tuple[int, ...] | None) -> list[tuple[int, ...]]:
     """From the first record if it can be read, else from the caller or the definition."""
     try:
@@ -262,8 +298,8 @@ def _source_shapes(source: Source, wanted: tuple[int, ...] | None) -> list[tuple
                 f"{error.message})",
                 where=source.place,
                 hint=(
-                    "pass input_shape (--input-shape 1,3,32,32), or mend that: "
-                    f"{error.hint or 'see above'}"
+                    "pass input_shape (--input-shape 1,3,32,32), or mend that"
+                    + (f": {error.hint}" if error.hint else "")
                 ),
             ) from error
         shapes = source.with_labels(row)

@@ -39,7 +39,7 @@ def _fill(options: Message, shape: tuple[int, ...], random: np.random.Generator)
         case "xavier":
             return fillers.uniform(-math.sqrt(3 / fan), math.sqrt(3 / fan))(shape, random)
         case "msra":
-            return fillers.normal(0, math.sqrt(2 / fan))(shape, random)
+            return fillers.normal(0, options.scale * math.sqrt(2 / fan))(shape, random)
         case "bilinear":
             if len(shape) != 4 or shape[2] != shape[3]:
                 raise Error(f"the bilinear filler needs a square kernel, not the shape {shape}")

@@ -135,6 +135,7 @@ def _write_leveldb(path: str, records: Iterator[Record]) -> None:
 
 
 def compute_image_mean(source: str, target: files.PathLike | None) -> Array:
+    files.Inputs([source, *Path(source).glob("*.[ml]db")]).protect(target)
     total: Array = np.zeros(0)
     count = 0
     for count, (key, value) in enumerate(Database(source), 1):

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -112,6 +112,14 @@ def _import_class(options: Message, place: Place) -> Any:
         sys.path[:] = search_path
         if sys.modules.get("caffe") is stand_in:
             del sys.modules["caffe"]
+
+
+class HostFunction(Protocol):
+    """The user's own code in place of a layer."""
+
+    def shapes(self, bottoms: Sequence[Sequence[int]]) -> list[tuple[int, ...]]: ...
+
+    def forward(self, arrays: Sequence[Array]) -> list[Array]: ...
 
 
 class PythonFunction:

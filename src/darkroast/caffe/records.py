@@ -8,11 +8,11 @@ import numpy as np
 
 from darkroast import files
 from darkroast.caffe.blobs import read_mean
-from darkroast.caffe.schema import Message
+from darkroast.caffe.schema import Message, enum_name
 from darkroast.errors import Error, Place, Where, warn
 from darkroast.graph.core import Array
 from darkroast.graph.dims import describe
-from darkroast.images.fitting import resize
+from darkroast.images.fitting import Preparation, resize
 from darkroast.images.reading import read_picture
 
 
@@ -61,6 +61,29 @@ class Transform:
         self.channels = 3 if options.force_color else 1 if options.force_gray else None
         if options.mean_file and options.mean_value:
             raise Error("has both mean_file and mean_value", where=place, hint="keep one")
+        self.crop = (options.crop_size or options.crop_h, options.crop_size or options.crop_w)
+        self._letterbox = options.yolo_height, options.yolo_width
+        self._warp = options.resize_param.height, options.resize_param.width
+        for pair in self.crop, self._letterbox:
+            if any(pair) and not all(pair):
+                raise Error("needs both a height and a width in its transform_param", where=place)
+        # The height and width of the result, unless they are the picture's own.
+        self.size = next(filter(all, (self._letterbox, self.crop, self._warp)), None)
+
+    def output_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (shape[0], *self.size) if self.size else shape
+
+    def preparation(self, *, with_mean: bool = True) -> Preparation:
+        """The same steps, for `detect` and `classify`."""
+        if all(self._letterbox):  # Xilinx's fork then does as Darknet, and nothing else
+            return Preparation("letterbox")
+        return Preparation(
+            "crop" if all(self.crop) else "stretch",
+            aligned_corners=False,
+            bgr=not self.options.bgr2rgb,
+            mean=self.mean if with_mean else None,
+            scale=self.options.scale,
+        )
 
     @cached_property
     def mean(self) -> Array | None:
@@ -77,15 +100,31 @@ class Transform:
             path = beside
         return read_mean(path)
 
+    def _warped(self, planes: Array) -> Array:
+        options, (height, width) = self.options.resize_param, self._warp
+        is_bilinear = set(options.interp_mode) <= {options.LINEAR}
+        if enum_name(options, "resize_mode") != "WARP" or not (is_bilinear and height and width):
+            raise Error(
+                "has a resize_param that is not implemented",
+                where=self.place,
+                hint="WARP is, with a height, a width and the interp_mode LINEAR",
+            )
+        resized = resize(planes.transpose(1, 2, 0), (width, height), aligned_corners=False)
+        return resized.round() if planes.dtype == np.uint8 else resized
+
     def __call__(
         self, pictures: list[Array], names: list[str], random: np.random.Generator
     ) -> Array:
-        crop, mean = self.options.crop_size, self.mean
-        channels = len(pictures[0])
-        batch = np.empty(
-            (len(pictures), channels, *((crop, crop) if crop else pictures[0].shape[1:])),
-            np.float32,
-        )
+        if all(self._letterbox):
+            fit, (height, width) = self.preparation().apply, self._letterbox
+            rgb = (planes[::-1].transpose(1, 2, 0).astype(np.uint8) for planes in pictures)
+            return np.stack([fit(pixels, (width, height)) for pixels in rgb])
+        if any(self._warp):
+            pictures = list(map(self._warped, pictures))
+        if self.options.bgr2rgb:
+            pictures = [planes[::-1] for planes in pictures]
+        crop, mean, channels = all(self.crop), self.mean, len(pictures[0])
+        batch = np.empty((len(pictures), *self.output_shape(pictures[0].shape)), np.float32)
         is_picture = mean is not None and mean[0].size > 1
         draws = random.random((len(pictures), 3))
         for row, planes, name, (down, across, flip) in zip(batch, pictures, names, draws.tolist()):

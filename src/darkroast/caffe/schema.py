@@ -1,6 +1,8 @@
 """Caffe's messages, in a descriptor pool of our own: no clash with another `caffe_pb2`."""
 
 import re
+from collections.abc import Container
+from enum import Enum
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -10,9 +12,26 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 Message: TypeAlias = Any  # its class is made at run time, so nothing can check its fields
 
 FIRST_FORK_FIELD = 20000
-_FIELD = re.compile(r"(\d+):(\w+):([\w.]+)(\[\])?(!)?(?:=(.*))?")
+_FIRST_UNNUMBERED_FIELD = 21000
+_FIELD = re.compile(r"([?~!]?)(?:(\d+):)?(\w+):([\w.]+)(\[\])?(!)?(?:=(.*))?")
 _Field = descriptor_pb2.FieldDescriptorProto
 _added_options: dict[str, str] = {}
+
+
+class Treatment(Enum):
+    """What becomes of a field that a file sets. The values are the marks of schema.txt."""
+
+    READ = ""
+    HARMLESS = "?"
+    WARNED = "~"
+    REFUSED = "!"
+
+
+_treatments: dict[tuple[str, str], Treatment] = {}
+
+
+def treatment_of(field: Any) -> Treatment:
+    return _treatments[field.containing_type.name, field.name]
 
 
 def add_layer_options(name: str, fields: str) -> None:
@@ -45,33 +64,36 @@ def drop_fork_fields(message: Message) -> None:
 
 @cache
 def file_descriptor() -> Any:
-    text = re.sub(r"#.*", "", Path(__file__).with_name("schema.txt").read_text())
+    tables = (Path(__file__).with_name(name).read_text() for name in ("schema.txt", "vendors.txt"))
+    text = re.sub(r"#.*", "", "".join(tables))
     for index, (name, fields) in enumerate(_added_options.items()):
-        entry = f"{FIRST_FORK_FIELD + 1000 + index}:{name}:Added{index}"
-        text = text.replace("message LayerParameter\n", f"message LayerParameter\n {entry}\n")
-        text += f"message Added{index}\n {fields}\n"
+        text += f"message LayerParameter\n {name}:Added{index}\nmessage Added{index}\n {fields}\n"
     blocks = [block.split() for block in re.split(r"\n(?=\w)", text) if block.strip()]
-    enums = {name for kind, name, *_ in blocks if kind == "enum"}
     file = descriptor_pb2.FileDescriptorProto(name="darkroast_caffe.proto", package="caffe")
-    messages = {
-        name: file.message_type.add(name=name) for kind, name, *_ in blocks if kind == "message"
+    kinds = {name: kind for kind, name, *_ in blocks}
+    messages = {name: file.message_type.add(name=name) for name in kinds if kinds[name] != "enum"}
+    enums = {
+        name: (messages[parent] if parent else file).enum_type.add(name=short)
+        for name in kinds
+        if name not in messages
+        for parent, _, short in [name.rpartition(".")]
     }
-    for kind, name, *entries in blocks:
-        if kind == "message":
-            for entry in entries:
+    for _, name, *entries in blocks:
+        for entry in entries:
+            if name in messages:
                 _add_field(messages[name], entry, enums)
-            continue
-        parent, _, short = name.rpartition(".")
-        enum = (messages[parent] if parent else file).enum_type.add(name=short)
-        for number, _, value in (entry.partition(":") for entry in entries):
-            enum.value.add(name=value, number=int(number))
+            else:
+                number, _, value = entry.partition(":")
+                enums[name].value.add(name=value, number=int(number))
     return descriptor_pool.DescriptorPool().AddSerializedFile(file.SerializeToString())
 
 
-def _add_field(message: descriptor_pb2.DescriptorProto, entry: str, enums: set[str]) -> None:
+def _add_field(message: descriptor_pb2.DescriptorProto, entry: str, enums: Container[str]) -> None:
     match = _FIELD.fullmatch(entry)
     assert match, entry
-    number, name, kind, repeated, packed, default = match.groups()
+    mark, number, name, kind, repeated, packed, default = match.groups()
+    number = number or _FIRST_UNNUMBERED_FIELD + len(message.field)
+    _treatments[message.name, name] = Treatment(mark)
     label = _Field.LABEL_REPEATED if repeated else _Field.LABEL_OPTIONAL
     field = message.field.add(name=name, number=int(number), label=label)
     if kind.islower():

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from darkroast import files, limits
-from darkroast.caffe import text
+from darkroast.caffe import fields, text
 from darkroast.caffe.definition import NetState, NetText
 from darkroast.caffe.schema import Message, enum_name, message_class
-from darkroast.errors import Error, suggest
+from darkroast.errors import Error, Place, suggest, warn
 from darkroast.solver.schedules import Schedule
 from darkroast.solver.settings import Settings
 
@@ -34,6 +34,8 @@ class SolverFile:
         """`rules` are the update rules that exist, and `rule` overrides the file's."""
         self.prototxt = text.parse(content, path, "SolverParameter")
         self.path, self.message = path, self.prototxt.message
+        for notice in fields.check(self.message, "the solver", Place(path)):
+            warn(notice, where=path)
         named = list(filter(self.message.HasField, _TRAINING_NET_FIELDS))
         if len(named) != 1:
             raise self._error(
@@ -122,6 +124,11 @@ class SolverFile:
             s.stepsize,
             tuple(milestones),
             s.max_iter,
+            # NVIDIA's fork ramps up by the square, and Intel's in a line.
+            warmup=s.rampup_interval or s.warmup_iter,
+            warmup_from=s.rampup_lr if s.rampup_interval else s.warmup_start_lr,
+            warmup_power=2 if s.rampup_interval else 1,
+            least=s.min_lr,
         )
 
     @property

@@ -90,21 +90,19 @@ class Source:
         return self.read(0)[0][0].shape[1:]
 
     def cropped(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        crop = self.transform.options.crop_size
-        return (shape[0], crop, crop) if crop else shape
+        return self.transform.output_shape(shape)
 
     def with_labels(self, row: tuple[int, ...]) -> list[tuple[int, ...]]:
         return [(self.batch_size, *row), *[(self.batch_size,)] * (len(self.layer.top) - 1)]
 
     def declared_row_shape(self) -> tuple[int, ...] | None:
         """What the definition alone says of a record's shape."""
-        options, image = self.transform.options, self.layer.image_data_param
+        image = self.layer.image_data_param
         with suppress(Error):
             if (mean := self.transform.mean) is not None and mean[0].size > 1:
                 return self.cropped(mean.shape)
         channels = self.transform.channels or (3 if image.is_color else 1)
-        height = options.crop_size or image.new_height or options.resize_param.height
-        width = options.crop_size or image.new_width or options.resize_param.width
+        height, width = self.transform.size or (image.new_height, image.new_width)
         return (channels, height, width) if height and width else None
 
     def positions(self, index: int) -> Array:
@@ -306,7 +304,7 @@ class DummySource(Source):
         return values * (tops // len(values))
 
     def shapes(self) -> list[tuple[int, ...]]:
-        if self.options.num:
+        if any(getattr(self.options, axis) for axis in ("num", "channels", "height", "width")):
             return list(zip(*map(self._for_each_top, ("num", "channels", "height", "width"))))
         return [tuple(shape.dim) for shape in self._for_each_top("shape")]
 

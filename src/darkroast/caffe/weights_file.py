@@ -29,12 +29,12 @@ def open_hdf5(path: files.PathLike) -> Iterator[Any]:
     import h5py
 
     # Through a file object, HDF5 takes no lock and follows no link to another file.
-    with files.reading(path) as file:
-        try:
-            with h5py.File(file, "r") as content:
-                yield content
-        except (OSError, KeyError, ValueError, TypeError, RuntimeError) as error:
-            raise Error(f"is not the HDF5 file that is needed: {error}", where=path) from error
+    with (
+        files.reading(path) as file,
+        files.parsing(path, "the HDF5 file that is needed"),
+        h5py.File(file, "r") as content,
+    ):
+        yield content
 
 
 @contextmanager
@@ -56,7 +56,7 @@ def read_dataset(dataset: Any, where: files.PathLike) -> Array:
     return np.asarray(dataset[()], np.float32)
 
 
-def _read_stored(path: files.PathLike) -> StoredLayers:
+def read_stored(path: files.PathLike) -> StoredLayers:
     if not is_hdf5(path):
         net = read_binary(path, "StoredNet", "a caffemodel")
         layers = [*net.layer, *(old.layer if old.HasField("layer") else old for old in net.layers)]
@@ -94,7 +94,7 @@ def read_weights(
         if layer.params:
             waiting[name].append(layer)
     arrays, unused = {}, []
-    for name, blobs in _read_stored(path):
+    for name, blobs in _in_our_order(read_stored(path), graph, names):
         if not blobs:
             continue
         if not waiting[name]:
@@ -121,6 +121,29 @@ def read_weights(
                 )
             arrays[layer.params[position]] = array
     return arrays, unused
+
+
+def _in_our_order(
+    stored: StoredLayers, graph: Graph, names: Sequence[str]
+) -> Iterator[tuple[str, dict[int, Array]]]:
+    """Undo what two forks do to a batch norm that has a scale and a bias."""
+    norms = {name: layer for name, layer in zip(names, graph.layers) if layer.type == "BatchNorm"}
+    present = {name for name, blobs in stored if blobs}
+    scales = {
+        layer.inputs[0].value: name
+        for name, layer in zip(names, graph.layers)
+        if layer.type == "Scale" and name not in present
+    }
+    for name, blobs in stored:
+        if (norm := norms.get(name)) and sorted(blobs) in ([0, 1, 2, 3], [0, 1, 2, 3, 4]):
+            if len(blobs) == 5 and blobs[4].size == 1 < blobs[2].size:
+                # NVIDIA's 0.15, which DIGITS used, has the scale and the bias first.
+                blobs = dict(enumerate(blobs[position] for position in (2, 3, 4, 0, 1)))
+            if len(norm.params) == 3 and norm.outputs and norm.outputs[0].value in scales:
+                # Intel's drops the Scale layer that follows, and keeps its blobs here.
+                moved = {position - 3: blobs.pop(position) for position in range(3, len(blobs))}
+                yield scales[norm.outputs[0].value], moved
+        yield name, blobs
 
 
 def _misfit(layer: Layer, blobs: Mapping[int, Array], graph: Graph) -> str | None:

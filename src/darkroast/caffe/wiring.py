@@ -4,9 +4,10 @@ import inspect
 from collections.abc import Mapping, Sequence
 
 from darkroast import files
+from darkroast.caffe import fields
 from darkroast.caffe.layers.context import READERS, LayerType, PrototxtBuilder
 from darkroast.caffe.layers.regions import is_python_proposal
-from darkroast.caffe.python_layers import PythonFunction
+from darkroast.caffe.python_layers import HostFunction
 from darkroast.caffe.schema import Message
 from darkroast.caffe.sources import SOURCES
 from darkroast.errors import Error, Place, suggest
@@ -22,7 +23,15 @@ _NOT_IMPLEMENTED = {
     "DetectionEvaluate": "load the deploy prototxt, and score it with darkroast eval",
     "YoloDetectionOutput": "remove it to get the raw heads",
     "Yolov3DetectionOutput": "remove it to get the raw heads",
+    **dict.fromkeys(
+        ["ConvolutionFixed", "DeconvolutionFixed", "InnerProductFixed", "FixedNeuron"],
+        "load the float prototxt; darkroast quantises by itself",
+    ),
 }
+
+
+def known_types() -> list[str]:
+    return [*READERS, *SOURCES, "Input", "Python"]
 
 
 def is_input(layer: Message) -> bool:
@@ -38,7 +47,7 @@ class Wiring:
         self,
         net: PrototxtBuilder,
         shapes: Mapping[str, Shape],
-        functions: Mapping[int, PythonFunction],
+        functions: Mapping[int, HostFunction],
     ) -> None:
         self.net, self._shapes, self._functions = net, shapes, functions
         self.notices: list[tuple[str, Place]] = []
@@ -53,16 +62,36 @@ class Wiring:
         net.definition, net.training = layer, training
         name = files.unique(layer.name or layer.type, self._names, "#")
         with net.layer(name, layer.type, place, f"layer {name} ({layer.type})") as built:
+            asked: set[str] = set()
             if is_input(layer):
+                asked = self._options_of_input(layer)
                 self._check_tops(layer)
                 tops: Sequence[Value] = [self._add_input(top) for top in layer.top]
                 is_loss = False
             else:
                 kind = self._layer_type(layer)
-                tops, is_loss = self._compute(layer, kind), kind.is_loss
+                tops, is_loss = self._compute(fields.Watched(layer, asked), kind), kind.is_loss
             if len(layer.param) > len(built.params) and built.params:
                 raise Error(f"has {len(layer.param)} param entries, but {len(built.params)} blobs")
             self._publish(layer, tops, is_loss)
+            if net.layer_index not in self._functions:
+                unread = fields.unread(layer, asked) + ["blobs"] * (
+                    len(layer.blobs) > len(built.params)
+                )
+                self.notices += [
+                    (f"layer {name} sets {path}, which this {layer.type} does not use", place)
+                    for path in unread
+                ]
+
+    def _options_of_input(self, layer: Message) -> set[str]:
+        """A data layer reads its options with its records, so they count as whole messages."""
+        if layer.type == "Python":
+            return {"python_param"}
+        if layer.type == "Input":
+            return {"input_param", "transform_param"}
+        unreadable = {"WindowData": "window_data_param", "AnnotatedData": "annotated_data_param"}
+        own = SOURCES[layer.type].options_field
+        return {own, unreadable.get(layer.type, own), "transform_param"}
 
     def finish(self) -> Graph:
         self.net.graph.outputs = {name: self._blobs[name].name for name in sorted(self._unread)}
@@ -77,13 +106,13 @@ class Wiring:
 
     def _layer_type(self, layer: Message) -> LayerType:
         kind = "Proposal" if is_python_proposal(layer) else layer.type
-        if kind == "Python":
+        if self.net.layer_index in self._functions:
             return LayerType("Python", self._python)
         if kind in _NOT_IMPLEMENTED:
             raise Error("is not implemented", hint=_NOT_IMPLEMENTED[kind])
         if kind not in READERS:
-            known = [*READERS, *SOURCES, "Input", "Python"]
-            hint = f"{suggest(layer.type, known)} (darkroast.extend.register_layer adds a type)"
+            nearest = suggest(layer.type, known_types())
+            hint = f"{nearest} (darkroast.extend.register_layer adds a type)"
             raise Error("has a type that is not known", hint=hint)
         return READERS[kind]
 

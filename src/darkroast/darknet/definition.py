@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import islice
+from typing import TypeAlias
 
 from darkroast import files
 from darkroast.darknet import weights_file
@@ -19,6 +20,10 @@ from darkroast.graph.dims import Shape, examples
 from darkroast.graph.heads import BoxHead, GridHead
 from darkroast.graph.weights import Weights
 from darkroast.images.fitting import Fit, Preparation
+
+Defaults: TypeAlias = Mapping[str, Mapping[str, str]]  # by section and key
+
+_NO_DEFAULTS: Defaults = {}
 
 INPUT = "input"
 DIALECTS = ("auto", "alexeyab", "pjreddie")
@@ -52,9 +57,14 @@ class DarknetDefinition:
     weights_suffixes: tuple[str, ...] = (".weights",)
     sources = ()  # a cfg has no data layers
 
-    def __init__(self, text: str, path: str, dialect: str) -> None:
+    def __init__(
+        self, text: str, path: str, dialect: str, defaults: Defaults = _NO_DEFAULTS
+    ) -> None:
+        """`defaults` are those of another program that reads cfgs, where they are not Darknet's."""
         self.path, self.dialect = path, dialect
         self.net, self.sections = _split(text, path)
+        for section in (self.net, *self.sections):
+            section.assume(defaults.get(section.name.lower(), {}))
         if dialect == "auto":
             fits_alone = self._uses(_ONLY_PJREDDIE) and not self._uses(_ONLY_ALEXEYAB)
             self.dialect = "pjreddie" if fits_alone else "alexeyab"
@@ -69,17 +79,22 @@ class DarknetDefinition:
 
     @classmethod
     def choose(
-        cls, text: str, path: str, dialect: str, weights: files.PathLike | None
+        cls,
+        text: str,
+        path: str,
+        dialect: str,
+        weights: files.PathLike | None,
+        defaults: Defaults = _NO_DEFAULTS,
     ) -> "DarknetDefinition":
         """Read a cfg. Under `auto`, a weights file that fits only pjreddie's fork selects it."""
-        definition = cls(text, path, one_of("dialect", dialect, DIALECTS))
+        definition = cls(text, path, one_of("dialect", dialect, DIALECTS), defaults)
         if dialect != "auto" or weights is None or definition.pjreddie:
             return definition
         _, size = weights_file.read_header(weights, pjreddie=False)
         header, _ = weights_file.read_header(weights, pjreddie=True)
         differs = {"batchnorm", "rnn", "crnn"} & {s.name.lower() for s in definition.sections}
         if differs or header.size(True) != header.size(False):
-            other = cls(text, path, "pjreddie")
+            other = cls(text, path, "pjreddie", defaults)
             if other._fits(header, size) and not definition._fits(header, size):
                 return other
         return definition

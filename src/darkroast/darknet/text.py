@@ -3,7 +3,7 @@
 import builtins
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from darkroast import files, limits
@@ -123,6 +123,13 @@ class Section:
                 f"{key}={text[:40]} is read as {number}, as Darknet reads it", key=key, hint=hint
             )
         return number
+
+    def assume(self, defaults: Mapping[str, str]) -> None:
+        for key in [key for key in defaults if key not in self]:
+            self.options[key] = Option(key, defaults[key], self.place.line or 0)
+            if self.name.lower() != "net":  # the input's size comes with the input
+                hint = f"write {key}=, since Darknet's own default may differ"
+                self.note(f"has no {key}, so {key}={defaults[key]} is assumed", hint=hint)
 
     def accept(self, *keys: str) -> None:
         """Know of keys that change no result."""

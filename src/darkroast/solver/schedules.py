@@ -16,6 +16,9 @@ class Schedule:
     milestones: tuple[tuple[int, float], ...] = ()  # from this iteration on, times this factor
     horizon: int = 0
     warmup: int = 0
+    warmup_from: float = 0.0
+    warmup_power: float | None = None  # if it is not `power`
+    least: float = 0.0  # what no rate falls below, and poly ends at
     cycle_growth: int = 2
     floor: float = 0.0
     first: int = 0  # Darknet numbers its first update 1, Caffe 0
@@ -24,8 +27,11 @@ class Schedule:
         """The rate of the update that follows `completed` ones."""
         t = completed + self.first
         if t < self.warmup:
-            return self.base * math.pow(t / self.warmup, self.power)
-        return _POLICIES[self.policy](self, t)
+            power = self.power if self.warmup_power is None else self.warmup_power
+            rate = self.warmup_from + (self.base - self.warmup_from) * (t / self.warmup) ** power
+        else:
+            rate = _POLICIES[self.policy](self, t)
+        return max(rate, self.least) if self.least else rate
 
     def steps_taken(self, completed: int) -> int:
         """How often the rate has dropped, as of the last update. Caffe's snapshots hold this."""
@@ -52,7 +58,9 @@ _POLICIES: dict[str, Callable[[Schedule, int], float]] = {
     "milestones": lambda s, t: s.base * math.prod(k for start, k in s.milestones if start <= t),
     "exp": lambda s, t: s.base * s.gamma**t,
     "inv": lambda s, t: s.base * (1 + s.gamma * t) ** -s.power,
-    "poly": lambda s, t: s.base * max(1 - t / max(s.horizon, 1), 0) ** s.power,
+    "poly": lambda s, t: (
+        s.least + (s.base - s.least) * max(1 - t / max(s.horizon, 1), 0) ** s.power
+    ),
     "sigmoid": _sigmoid,
     "random": lambda s, t: s.base * random.Random(t).random() ** s.power,
     "restarts": _restarts,

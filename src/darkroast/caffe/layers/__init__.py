@@ -8,6 +8,7 @@ from darkroast.caffe.layers import (  # noqa: F401
     pooling,
     recurrent,
     regions,
+    resizing,
     shaping,
     ssd,
 )

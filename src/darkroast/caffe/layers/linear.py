@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from darkroast.caffe.fields import accept
 from darkroast.caffe.layers.context import PrototxtBuilder, axis_of, image, positive, reads
 from darkroast.caffe.schema import Message
 from darkroast.errors import Error
@@ -41,6 +42,11 @@ def _windows(options: Message, axes: int) -> list[Window]:
     ]
 
 
+def _fused_relu(options: Message, y: Value) -> Value:
+    """Intel's fork moves a ReLU into the layer before it."""
+    return emit.relu(y, options.negative_slope) if options.relu else y
+
+
 def _convolve(
     layer: Message,
     net: PrototxtBuilder,
@@ -72,7 +78,7 @@ def _convolve(
             windows,
             groups,
         )
-        tops.append(emit.reshape(y, *x.shape[:axis], *y.shape[1:]))
+        tops.append(emit.reshape(_fused_relu(options, y), *x.shape[:axis], *y.shape[1:]))
     return tops
 
 
@@ -88,7 +94,9 @@ def deconvolution(layer: Message, net: PrototxtBuilder, x: Value, *more: Value) 
 
 @reads("ConvolutionDepthwise", "DepthwiseConvolution")
 def depthwise(layer: Message, net: PrototxtBuilder, x: Value) -> list[Value]:
-    return _convolve(layer, net, [x], fixed(image(x).shape[1]))
+    channels = fixed(image(x).shape[1])
+    accept(layer.convolution_param, "group")  # the forks take the channels, whatever it says
+    return _convolve(layer, net, [x], channels)
 
 
 @reads("Im2col")
@@ -110,9 +118,8 @@ def inner_product(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
     )
     bias = net.blob([outputs], options.bias_filler, "bias") if options.bias_term else None
     rows = emit.reshape(x, product(x.shape[:axis]), inputs)
-    return emit.reshape(
-        emit.linear(rows, weights, bias, by_rows=not options.transpose), *x.shape[:axis], outputs
-    )
+    y = emit.linear(rows, weights, bias, by_rows=not options.transpose)
+    return emit.reshape(_fused_relu(options, y), *x.shape[:axis], outputs)
 
 
 @reads("Embed")

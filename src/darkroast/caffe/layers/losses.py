@@ -61,6 +61,8 @@ def _normalised(layer: Message, terms: Value, valid: Value | None, default: str 
     if options.HasField("normalization"):
         mode = enum_name(options, "normalization")
     total = emit.total(terms if valid is None else terms * valid)
+    if mode == "PRE_FIXED":
+        return total / max(float(options.pre_fixed_normalizer), 1)
     if mode == "VALID" and valid is not None:
         return total / emit.clip(emit.total(valid), 1)
     counts: dict[str, Dim] = {"NONE": 1, "BATCH_SIZE": terms.shape[0]}
@@ -89,6 +91,11 @@ def softmax_with_loss(layer: Message, net: PrototxtBuilder, x: Value, labels: Va
     rows = _labelled(
         net, x, labels, layer.softmax_param.axis, given(layer.loss_param, "ignore_label")
     )
+    if layer.loss_param.label_smoothing and net.training:  # it changes only the gradient
+        raise Error(
+            "has label_smoothing, which NVIDIA's and Intel's forks compute differently",
+            hint="remove it to train",
+        )
     terms = -_floored(rows.own(emit.unary("LogSoftmax", rows.scores, axis=1)), _SMALLEST_FLOAT)
     return [
         _normalised(layer, terms, rows.valid),

@@ -14,25 +14,44 @@ from darkroast.graph.windows import Window
 @reads("BatchNorm")
 def batch_norm(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
     options = layer.batch_norm_param
-    if options.scale_bias:
-        raise Error(
-            "has NVIDIA's scale_bias, which is not implemented", hint="follow it with a Scale layer"
-        )
     rows = x if x.rank > 1 else emit.reshape(x, -1, 1)
-    channels = fixed(rows.shape[1])
+    channels, keep = fixed(rows.shape[1]), options.moving_average_fraction
+    is_stored = given(options, "use_global_stats", not net.training)
+    is_intels = any(map(options.HasField, ("use_weight_bias", "bias_term", "filler")))
+    is_nvidias = options.scale_bias or any(map(options.HasField, ("scale_filler", "bias_filler")))
+    if is_nvidias and not is_intels:
+        y = _nvidias_batch_norm(options, net, rows, is_stored or not net.training)
+        return emit.reshape(emit.relu(y) if options.relu else y, *x.shape)
     mean, variance = net.blob([channels], role="mean"), net.blob([channels], role="variance")
     count = net.blob([1], role="count")
-    if given(options, "use_global_stats", not net.training):
+    if is_stored:
         # The blobs hold weighted sums, and the third one the sum of the weights.
         share = emit.where(emit.equal(count, 0), 0, 1 / count)
         one, zero = net.constant(np.ones(channels)), net.constant(np.zeros(channels))
         y = emit.batch_norm(rows, one, zero, mean * share, variance * share, options.eps)
     else:
-        keep = options.moving_average_fraction
         y = emit.training_batch_norm(
             rows, (None, None), [mean, variance, count], epsilon=options.eps, keep=keep, take=1
         )
-    return emit.reshape(y, *x.shape)
+    if is_intels and options.use_weight_bias:
+        y = y * emit.along(net.blob([channels], given(options, "filler", 1), "scale"), 1, y.rank)
+        if options.bias_term:
+            y = y + emit.along(net.blob([channels], options.bias_filler, "bias"), 1, y.rank)
+    return emit.reshape(emit.relu(y) if options.relu else y, *x.shape)
+
+
+def _nvidias_batch_norm(options: Message, net: PrototxtBuilder, x: Value, is_stored: bool) -> Value:
+    """It has its own scale and bias. Its statistics are plain averages, and its count is idle."""
+    shape, keep = x.shape[1:2], options.moving_average_fraction
+    mean, variance = net.blob(shape, 0, "mean"), net.blob(shape, 1, "variance")
+    net.blob([1], 1, "count")
+    scale = net.blob(shape, given(options, "scale_filler", 1), "scale")
+    shift, epsilon = net.blob(shape, options.bias_filler, "bias"), max(options.eps, 1e-5)
+    if is_stored:
+        return emit.batch_norm(x, scale, shift, mean, variance, epsilon)
+    return emit.training_batch_norm(
+        x, (scale, shift), [mean, variance], epsilon=epsilon, keep=keep, take=1 - keep
+    )
 
 
 def _standardised(x: Value, axes: list[int], epsilon: float) -> Value:
@@ -58,9 +77,9 @@ def bn(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
     scale, shift, mean, variance = (
         emit.reshape(net.blob(shape, fill, role), -1) for role, fill in fills.items()
     )
+    keep = options.momentum
     if options.frozen or not net.training:
         return emit.batch_norm(x, scale, shift, mean, variance, options.eps)
-    keep = options.momentum
     return emit.training_batch_norm(
         x, (scale, shift), [mean, variance], epsilon=options.eps, keep=keep, take=1 - keep
     )

@@ -31,7 +31,9 @@ def prelu(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
 
 @reads("ELU")
 def elu(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
-    return emit.unary("Elu", x, alpha=layer.elu_param.alpha)
+    return emit.unary("Elu", x, alpha=layer.elu_param.alpha) * float(
+        getattr(layer.elu_param, "lambda")
+    )
 
 
 @reads("Sigmoid")
@@ -112,7 +114,7 @@ def dropout(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
     ratio: float = options.dropout_ratio
     if not 0 <= ratio < 1:
         raise Error(f"has dropout_ratio {ratio:g}, but needs one from 0 to below 1")
-    if net.training or options.sample_weights_test:
+    if options.sample_weights_test or net.training:
         return emit.dropout(x, ratio, rescale=options.scale_train)
     return x if options.scale_train else x * (1 - ratio)
 

@@ -1,13 +1,14 @@
-"""Pooling, and the forks' layers that change a map's size."""
+"""Pooling."""
 
 from dataclasses import replace
 
-from darkroast.caffe.layers.context import PrototxtBuilder, image, positive, reads
+from darkroast.caffe.fields import accept
+from darkroast.caffe.layers.context import PrototxtBuilder, image, reads
 from darkroast.caffe.schema import Message, enum_name, given
 from darkroast.errors import Error
 from darkroast.graph import emit, spatial
 from darkroast.graph.builder import Value
-from darkroast.graph.dims import Dim, Symbol, all_fixed, describe, example
+from darkroast.graph.dims import Symbol, all_fixed, describe, example
 from darkroast.graph.windows import Window, pyramid
 
 
@@ -31,7 +32,9 @@ def _windows(options: Message, x: Value) -> list[Window]:
         raise Error(
             "needs a kernel_size and a stride of at least 1, and a pad below the kernel_size"
         )
-    rounds_up = options.ceil_mode and enum_name(options, "round_mode") == "CEIL"
+    # Three forks' ways to say one thing.
+    ways = options.ceil_mode, not options.torch_pooling, enum_name(options, "round_mode") == "CEIL"
+    rounds_up = all(ways)
     windows = []
     for length, size, stride, pad in zip(x.shape[2:], sizes, strides, pads):
         window = plain = Window(size, stride, pad, pad)
@@ -54,6 +57,7 @@ def pooling(layer: Message, net: PrototxtBuilder, x: Value) -> list[Value]:
     if options.global_pooling:
         if any(_pair(options, "kernel_size", "kernel") + _pair(options, "pad", "pad")):
             raise Error("cannot have a kernel or a pad with global_pooling", hint="remove them")
+        accept(options, "ceil_mode", "torch_pooling", "round_mode", "avg_include_pad")
         if method != "STOCHASTIC" and len(layer.top) < 2:
             return [spatial.global_pool("Max" if method == "MAX" else "Average", x)]
         windows = [Window(size) for size in all_fixed(x.shape[2:])]
@@ -67,6 +71,8 @@ def pooling(layer: Message, net: PrototxtBuilder, x: Value) -> list[Value]:
         )
     if method == "STOCHASTIC":
         return [_stochastic(net, x, windows)]
+    if not options.avg_include_pad:
+        return [spatial.average_pool(x, windows)]
     if all(window.after == window.before for window in windows):
         return [spatial.average_pool(x, windows, count_padding=True)]
     # The padding counts in the divisor, but the overhang beyond it does not.
@@ -105,51 +111,3 @@ def spp(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
             hint="lower pyramid_height, or change the input's size",
         )
     return spatial.pyramid_pool(x, height, maximum=method == "MAX")
-
-
-@reads("Upsample")
-def upsample(
-    layer: Message, net: PrototxtBuilder, x: Value, positions: Value | None = None
-) -> Value:
-    """Two unrelated layers: the YOLO ports' nearest neighbour, and SegNet's unpooling."""
-    options = layer.upsample_param
-    if positions is None:
-        return spatial.upsample_nearest(image(x), max(given(options, "scale", 1), 1))
-    if positions.shape != image(x).shape:
-        raise Error(
-            f"gets values of {describe(x.shape)}, but positions of {describe(positions.shape)}"
-        )
-    batch, channels, rows, columns = x.shape
-    height = options.upsample_h or rows * (options.scale_h or options.scale) - int(
-        options.pad_out_h
-    )
-    width = options.upsample_w or columns * (options.scale_w or options.scale) - int(
-        options.pad_out_w
-    )
-    values, indices = (
-        emit.reshape(part, batch, channels, rows * columns) for part in (x, positions)
-    )
-    canvas = emit.expand(net.constant(0), batch, channels, height * width)
-    return emit.reshape(
-        emit.scatter(canvas, indices, values, axis=2), batch, channels, height, width
-    )
-
-
-@reads("Interp")
-def interp(layer: Message, net: PrototxtBuilder, x: Value, like: Value | None = None) -> Value:
-    options = layer.interp_param
-    if options.pad_beg > 0 or options.pad_end > 0:
-        raise Error("can only crop: pad_beg and pad_end must not be positive")
-    for axis in (2, 3):
-        x = emit.narrow(
-            x, axis, -options.pad_beg, image(x).shape[axis] + options.pad_beg + options.pad_end
-        )
-    sizes: list[Dim]
-    if options.HasField("shrink_factor") or options.HasField("zoom_factor"):
-        shrink, zoom = positive(options, "shrink_factor"), positive(options, "zoom_factor")
-        sizes = [(size - 1) // shrink * zoom + 1 for size in x.shape[2:]]
-    elif like is not None and not options.height:
-        sizes = list(image(like).shape[2:])
-    else:
-        sizes = [positive(options, "height"), positive(options, "width")]
-    return spatial.resize_aligned(x, *sizes)

@@ -6,6 +6,7 @@ import re
 
 import numpy as np
 
+from darkroast.caffe.fields import accept
 from darkroast.caffe.layers.context import PrototxtBuilder, image, positive, reads
 from darkroast.caffe.schema import Message, message_class
 from darkroast.errors import Error
@@ -75,6 +76,7 @@ def is_python_proposal(layer: Message) -> bool:
 
 def _python_proposal_options(layer: Message, training: bool) -> Message:
     """Faster R-CNN's own layer takes some options from param_str, and the rest from its config."""
+    accept(layer.python_param, "module")
     options = message_class("ProposalParameter")(nms_thresh=0.7, min_size=16)
     options.pre_nms_topn, options.post_nms_topn = (12000, 2000) if training else (6000, 300)
     pattern = r"(\w+)['\"]?\s*:\s*(?:!!python/tuple\s*)?([\[(][^\])]*[\])]|[\d.]+)"

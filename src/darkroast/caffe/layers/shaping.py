@@ -55,6 +55,8 @@ def flatten(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
 @reads("Reshape")
 def reshape(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
     options, dims = layer.reshape_param, list(layer.reshape_param.shape.dim)
+    if options.pixelshuffler != 1:
+        return _pixel_shuffle(image(x), positive(options, "pixelshuffler"))
     start = options.axis if options.axis >= 0 else x.rank + 1 + options.axis
     end = x.rank if options.num_axes == -1 else start + options.num_axes
     copies_too_far = 0 in dims[max(x.rank - start, 0) :]
@@ -70,6 +72,15 @@ def reshape(layer: Message, net: PrototxtBuilder, x: Value) -> Value:
         )
     middle = [size or x.shape[start + index] for index, size in enumerate(dims)]
     return emit.reshape(x, *x.shape[:start], *middle, *x.shape[end:])
+
+
+def _pixel_shuffle(x: Value, factor: int) -> Value:
+    batch, channels, height, width = x.shape
+    depth = channels // (factor * factor)
+    y = emit.transpose(
+        emit.reshape(x, batch, depth, factor, factor, height, width), 0, 1, 4, 2, 5, 3
+    )
+    return emit.reshape(y, batch, depth, height * factor, width * factor)
 
 
 @reads("Crop")

@@ -82,9 +82,7 @@ def blur(x: Value, kind: int, strides: list[int]) -> Value:
 def deconvolutional(section: Section, net: CfgBuilder) -> Value:
     x = net.image()
     filters, size = section.int("filters", 1, least=1), section.int("size", 1, least=1)
-    padding = section.int("padding", 0, least=0)
-    if section.flag("pad"):
-        padding = size // 2
+    padding = units.read_padding(section, size)
     window = Window(size, section.int("stride", 1, least=1), padding, padding)
     bias = units.add_bias(net, filters)
     norm = units.add_batch_norm(net, filters) if section.flag("batch_normalize") else []

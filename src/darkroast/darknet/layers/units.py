@@ -88,9 +88,7 @@ class ConvOptions:
     def read(cls, section: Section, *, size: int) -> "ConvOptions":
         size = section.int("size", size, least=1)
         dilation = section.int("dilation", 1, least=1)
-        padding = section.int("padding", 0, least=0)
-        if section.flag("pad"):  # a flag, not a count
-            padding = size // 2
+        padding = read_padding(section, size)
         if size == 1:
             dilation = 1
         if dilation > 1 and 2 * padding != size - 1:
@@ -109,6 +107,17 @@ class ConvOptions:
             batch_norm=section.flag("batch_normalize"),
             xnor=xnor,
         )
+
+
+def read_padding(section: Section, size: int) -> int:
+    padding = section.int("padding", 0, least=0)
+    if not section.flag("pad"):  # a flag, not a count
+        return padding
+    if padding not in (0, size // 2):
+        section.note(
+            f"padding is overruled by pad, and is {size // 2}", key="padding", hint="set pad=0"
+        )
+    return size // 2
 
 
 def strides(section: Section) -> tuple[int, int]:
