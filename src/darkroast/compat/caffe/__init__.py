@@ -3,10 +3,12 @@
 from typing import Any
 
 from darkroast.caffe.python_layers import TEST, TRAIN, Layer
+from darkroast.caffe.wiring import known_types
 from darkroast.compat.caffe import io, proto
 from darkroast.compat.caffe.classifier import Classifier
 from darkroast.compat.caffe.mode import set_device, set_mode_cpu, set_mode_gpu, set_random_seed
 from darkroast.compat.caffe.net import Net
+from darkroast.compat.caffe.net_spec import NetSpec, layers, params, to_proto
 from darkroast.compat.caffe.solvers import (
     AdaDeltaSolver,
     AdaGradSolver,
@@ -29,26 +31,31 @@ __all__ = [
     "Layer",
     "NesterovSolver",
     "Net",
+    "NetSpec",
     "RMSPropSolver",
     "SGDSolver",
     "get_solver",
     "io",
+    "layer_type_list",
+    "layers",
+    "params",
     "proto",
     "set_device",
     "set_mode_cpu",
     "set_mode_gpu",
     "set_random_seed",
+    "to_proto",
 ]
 
 _REMEDIES = {
-    **dict.fromkeys(
-        ["NetSpec", "layers", "params", "to_proto"],
-        "build a proto.caffe_pb2.NetParameter, and write str() of it",
-    ),
     "Detector": "use Net, or darkroast.load(...).detect for an SSD",
     "NCCL": "train on several GPUs with darkroast train --devices",
     "draw": "darkroast info lists the layers",
 }
+
+
+def layer_type_list() -> list[str]:
+    return sorted(known_types())
 
 
 def __getattr__(name: str) -> Any:

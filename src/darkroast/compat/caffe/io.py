@@ -1,7 +1,7 @@
 """`caffe.io`: pictures, their preparation, and arrays in messages."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from darkroast import files
 from darkroast.caffe.blobs import fill_blob, to_array
 from darkroast.caffe.records import datum_planes
 from darkroast.caffe.schema import Message, message_class
+from darkroast.compat.caffe.proto import caffe_pb2
 from darkroast.compat.unsupported import StandIn, unsupported
 from darkroast.errors import Error, one_of
 from darkroast.graph.core import Array
@@ -19,21 +20,28 @@ __all__ = [
     "Transformer",
     "array_to_blobproto",
     "array_to_datum",
+    "arraylist_to_blobprotovector_str",
     "blobproto_to_array",
+    "blobprotovector_str_to_arraylist",
+    "caffe_pb2",
     "datum_to_array",
     "load_image",
     "oversample",
     "resize_image",
 ]
 
+_LUMINANCE = np.array([0.2125, 0.7154, 0.0721], np.float32)  # scikit-image's, not Pillow's
+
 
 def __getattr__(name: str) -> Any:
     raise unsupported("caffe.io", name, __all__, {})
 
 
-def load_image(filename: files.PathLike, color: bool = True) -> Array:
+def load_image(filename: files.PathLike | BinaryIO, color: bool = True) -> Array:
     """(height, width, channels) floats from 0 to 1, in RGB order."""
-    return read_picture(filename, 3 if color else 1) / np.float32(255)
+    source = filename.read() if hasattr(filename, "read") else filename
+    image = read_picture(source, 3 if color else None, "the stream") / np.float32(255)
+    return image if color or image.shape[2] == 1 else (image @ _LUMINANCE)[..., None]
 
 
 def resize_image(im: Array, new_dims: Sequence[int], interp_order: int = 1) -> Array:
@@ -78,6 +86,15 @@ def blobproto_to_array(blob: Message, return_diff: bool = False) -> Array:
 
 def array_to_blobproto(arr: Array, diff: Array | None = None) -> Message:
     return fill_blob(message_class("BlobProto")(), arr, diff)
+
+
+def arraylist_to_blobprotovector_str(arraylist: Sequence[Array]) -> bytes:
+    vector = message_class("BlobProtoVector")(blobs=map(array_to_blobproto, arraylist))
+    return bytes(vector.SerializeToString())
+
+
+def blobprotovector_str_to_arraylist(str: bytes) -> list[Array]:
+    return list(map(blobproto_to_array, message_class("BlobProtoVector").FromString(str).blobs))
 
 
 def datum_to_array(datum: Message) -> Array:

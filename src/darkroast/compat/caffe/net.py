@@ -14,6 +14,7 @@ from darkroast.caffe.definition import CaffeDefinition
 from darkroast.caffe.python_layers import TEST, TRAIN, Blob
 from darkroast.caffe.sources import MemorySource
 from darkroast.compat.caffe.mode import MODE
+from darkroast.compat.caffe.patch import patched_caffe
 from darkroast.compat.caffe.structure import list_layers
 from darkroast.compat.caffe.views import ParamArrays, ParamBlob
 from darkroast.compat.unsupported import StandIn
@@ -47,6 +48,8 @@ class Net(StandIn):
     ) -> None:
         if arguments and isinstance(arguments[0], str | os.PathLike):
             weights, arguments = arguments[0], arguments[1:]
+        if len(arguments) > 4:
+            raise TypeError("Net takes a prototxt, a phase, a level, stages and weights")
         keywords: list[Any] = [phase, level, stages, weights]
         phase, level, stages, weights = [*arguments, *keywords[len(arguments) :]]
         if phase not in (TRAIN, TEST):
@@ -57,9 +60,11 @@ class Net(StandIn):
             "stages": stages or (),
         }
         # As in pycaffe, a Python layer runs: the script that names the net is trusted code already.
-        session = session_of(
-            load(network_file, **options, device=MODE.device, seed=MODE.seed, allow_python=True)
-        )
+        with patched_caffe():
+            network = load(
+                network_file, **options, device=MODE.device, seed=MODE.seed, allow_python=True
+            )
+        session = session_of(network)
         self._adopt(session, ParamArrays(session.weights))
         if weights:
             self.copy_from(weights)
@@ -88,6 +93,7 @@ class Net(StandIn):
                     top, self.blobs[entry.bottoms[0]] if entry.is_split else Blob()
                 )
         self._resize(graph)
+        self._blob_names = list(self.blobs)
         self.layer_dict = OrderedDict(zip(self._layer_names, self.layers))
         self.params = OrderedDict(
             (name, layer.blobs) for name, layer in self.layer_dict.items() if layer.blobs

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import ClassVar
 
 from darkroast import files
 from darkroast.compat.caffe.mode import MODE
 from darkroast.compat.caffe.net import Net
+from darkroast.compat.caffe.patch import patched_caffe
 from darkroast.compat.caffe.views import ParamArrays
 from darkroast.compat.unsupported import StandIn
-from darkroast.errors import Error
+from darkroast.errors import Error, some
 from darkroast.network.session import Session
 from darkroast.training.request import Request
 from darkroast.training.solver import open_solver, run_of
@@ -25,7 +27,8 @@ class Solver(StandIn):
         request = Request(
             solver_file, seed=MODE.seed, device=MODE.device, allow_python=True, rule=self._RULE
         )
-        self._solver = open_solver(request, signal_effects={})
+        with patched_caffe():
+            self._solver = open_solver(request, signal_effects={})
         from darkroast.training.caffe_job import CaffeJob
 
         self._run = run = run_of(self._solver)
@@ -34,6 +37,7 @@ class Solver(StandIn):
                 "does not train a Caffe net", where=solver_file, hint="use darkroast.Solver"
             )
         self._job, self.param = run.job, run.solver_file.message
+        self._as_read = type(self.param).FromString(self.param.SerializeToString())
         self._job.keeps_every_blob = True
         self._views = ParamArrays(run.job.session.weights)
         self.net = self._net_over(run.job.session)
@@ -48,7 +52,33 @@ class Solver(StandIn):
     def iter(self) -> int:
         return self._solver.iteration
 
+    @property
+    def lr(self) -> float:
+        """The rate of the next update."""
+        self._push_param()
+        return self._run.loop.settings.schedule(self.iter)
+
+    def _push_param(self) -> None:
+        """As in pycaffe, `base_lr` is the one field of `param` that a script may set."""
+        loop, before = self._run.loop, self._as_read
+        if self.param == before:
+            return
+        before.base_lr = self.param.base_lr
+        loop.settings = replace(
+            loop.settings, schedule=replace(loop.settings.schedule, base=before.base_lr)
+        )
+        names = before.DESCRIPTOR.fields_by_name
+        if changed := [
+            name for name in names if getattr(self.param, name) != getattr(before, name)
+        ]:
+            self.param.CopyFrom(before)
+            raise Error(
+                f"param.{some(changed)} cannot be set once the solver is made",
+                hint="base_lr can; write the others in the solver's file",
+            )
+
     def _push(self) -> None:
+        self._push_param()
         self._views.push()
         self._job.held_inputs = {name: self.net.blobs[name].data.copy() for name in self.net.inputs}
 
@@ -108,6 +138,7 @@ class Solver(StandIn):
             for key, gradient in gradients.items():
                 self._views.array("diff", key)[...] = gradient.cpu().numpy()
             on_gradients_ready()
+            self._push_param()
             for key, gradient in gradients.items():
                 gradient.copy_(gradient.new_tensor(self._views.array("diff", key)))
 

@@ -6,19 +6,32 @@ from typing import Any
 
 from darkroast.compat.dnn.blobs import blobFromImage, blobFromImages
 from darkroast.compat.dnn.constants import CONSTANTS
-from darkroast.compat.dnn.models import ClassificationModel, DetectionModel
-from darkroast.compat.dnn.net import Net, readNet, readNetFromCaffe, readNetFromDarknet
+from darkroast.compat.dnn.models import (
+    ClassificationModel,
+    DetectionModel,
+    KeypointsModel,
+    Model,
+    SegmentationModel,
+)
+from darkroast.compat.dnn.net import Net
+from darkroast.compat.dnn.reading import readNet, readNetFromCaffe, readNetFromDarknet
+from darkroast.compat.dnn.registered import registerLayer, unregisterLayer
 from darkroast.compat.unsupported import unsupported
 
 __all__ = [
     "ClassificationModel",
     "DetectionModel",
+    "KeypointsModel",
+    "Model",
     "Net",
+    "SegmentationModel",
     "blobFromImage",
     "blobFromImages",
     "readNet",
     "readNetFromCaffe",
     "readNetFromDarknet",
+    "registerLayer",
+    "unregisterLayer",
 ]
 
 

@@ -1,19 +1,25 @@
-"""OpenCV's `DetectionModel` and `ClassificationModel`."""
+"""OpenCV's `Model` and its kinds, which prepare a frame and read the outputs."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from darkroast.compat.dnn.blobs import blobFromImage
-from darkroast.compat.dnn.net import Net, PathOrBuffer, readNet
+from darkroast.compat.dnn.blobs import blobFromImage, pixels_of
+from darkroast.compat.dnn.errors import methods_as_opencv
+from darkroast.compat.dnn.net import Net
+from darkroast.compat.dnn.reading import PathOrBuffer, readNet
 from darkroast.compat.unsupported import StandIn
 from darkroast.detection.boxes import from_corners
 from darkroast.detection.nms import greedy_keep
 from darkroast.errors import Error
 from darkroast.graph.core import Array
 
+_IM_INFO_SCALE = 1.6  # what OpenCV tells Faster R-CNN, whatever the frame
 
-class _Model(StandIn):
+
+@methods_as_opencv
+class Model(StandIn):
     def __init__(
         self,
         model: Net | PathOrBuffer = None,
@@ -21,9 +27,13 @@ class _Model(StandIn):
         *,
         network: Net | None = None,
     ) -> None:
-        self._net: Net = network or (model if isinstance(model, Net) else readNet(model, config))
-        height, width = next(iter(self._net._session.definition.input_shapes.values()))[-2:]
-        self._params: dict[str, Any] = {"size": (width, height)}
+        given: Any = network or model
+        self._net: Net = given if hasattr(given, "forward") else readNet(given, config)
+        self._outputs = self._net.getUnconnectedOutLayersNames()
+        self._params: dict[str, Any] = {"size": None}
+        if isinstance(self._net, Net) and not self._net._unsized:
+            shape = next(iter(self._net._definition.input_shapes.values()))
+            self._params["size"] = shape[:-3:-1]
 
     def _set(self, **params: Any) -> Self:
         self._params |= params
@@ -39,7 +49,7 @@ class _Model(StandIn):
     ) -> None:
         self._set(
             scalefactor=scale,
-            size=self._params["size"] if size is None else size,
+            size=size if size is not None and any(size) else self._params["size"],
             mean=mean,
             swapRB=swapRB,
             crop=crop,
@@ -70,18 +80,62 @@ class _Model(StandIn):
         self._net.setPreferableTarget(targetId)
         return self
 
+    def enableWinograd(self, useWinograd: bool) -> Self:
+        self._net.enableWinograd(useWinograd)
+        return self
+
+    def setOutputNames(self, outNames: Sequence[str]) -> Self:
+        self._outputs = tuple(outNames)
+        return self
+
     def predict(self, frame: Array) -> tuple[Array, ...]:
+        if self._params["size"] is None:
+            raise Error("the input's size is not known", hint="call setInputSize")
         self._net.setInput(blobFromImage(frame, **self._params))
-        return tuple(self._net.forward(self._net.getUnconnectedOutLayersNames()))
+        if self._net.getLayer(0).outputNameToIndex("im_info") != -1:
+            self._net.setInput(np.array([[*self._params["size"][::-1], _IM_INFO_SCALE]]), "im_info")
+        return tuple(self._net.forward(self._outputs))
 
 
-class ClassificationModel(_Model):
+@methods_as_opencv
+class ClassificationModel(Model):
+    _softmax = False
+
+    def setEnableSoftmaxPostProcessing(self, enable: bool) -> Self:
+        self._softmax = enable
+        return self
+
+    def getEnableSoftmaxPostProcessing(self) -> bool:
+        return self._softmax
+
     def classify(self, frame: Array) -> tuple[int, float]:
         scores = self.predict(frame)[-1].ravel()
-        return int(scores.argmax()), float(scores.max())
+        best = 1 / np.exp(scores - scores.max()).sum() if self._softmax else scores.max()
+        return int(scores.argmax()), float(best)
 
 
-class DetectionModel(_Model):
+@methods_as_opencv
+class SegmentationModel(Model):
+    def segment(self, frame: Array) -> Array:
+        """Each pixel's class, at the size of the network's output."""
+        return np.asarray(self.predict(frame)[0][0].argmax(0), np.uint8)
+
+
+@methods_as_opencv
+class KeypointsModel(Model):
+    def estimate(self, frame: Array, thresh: float = 0.5) -> Array:
+        """The x and y of each heat map's peak, or -1 for a low one. The last map is background."""
+        output = self.predict(frame)[0][0]
+        if output.ndim != 3:  # the network gives the points itself
+            return np.array(output[:, :2])
+        maps, extent = output[:-1], np.array(pixels_of(frame).shape[1::-1], np.float32)
+        rows, columns = np.divmod(maps.reshape(len(maps), -1).argmax(1), maps.shape[2])
+        points = np.stack([columns, rows], 1) * (extent / maps.shape[:0:-1])
+        return np.where(maps.max((1, 2))[:, None] > thresh, points, -1).astype(np.float32)
+
+
+@methods_as_opencv
+class DetectionModel(Model):
     _across_classes = False
 
     def setNmsAcrossClasses(self, value: bool) -> Self:
@@ -103,7 +157,7 @@ class DetectionModel(_Model):
                 f"the network ends in a {kind}, but a detector ends in [yolo], [region] or "
                 "DetectionOutput"
             )
-        extent, outputs = np.array(frame.shape[1::-1], np.float32), self.predict(frame)
+        extent, outputs = np.array(pixels_of(frame).shape[1::-1], np.float32), self.predict(frame)
         if kind == "Region":
             rows = np.concatenate(outputs)
             classes, scores = rows[:, 5:].argmax(1), rows[:, 5:].max(1)
@@ -124,6 +178,8 @@ class DetectionModel(_Model):
                     centred, scores[kept], classes[kept] * (not self._across_classes), nmsThreshold
                 )
             ]
+            groups = classes[kept] * (not self._across_classes)
+            kept = kept[np.lexsort((-scores[kept], groups))]
         if not len(kept):
             return (), (), ()
         return classes[kept].astype(np.int32), scores[kept], boxes[kept].astype(np.int32)

@@ -1,83 +1,145 @@
 """`cv2.dnn.Net`, for Darknet and Caffe networks."""
 
-import importlib
-import os
-import tempfile
+import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, ClassVar, TypeAlias
+from functools import cached_property
+from typing import Any, ClassVar
 
 import numpy as np
 
-from darkroast import files
+from darkroast.caffe.definition import CaffeDefinition
 from darkroast.compat.dnn.blobs import per_channel
-from darkroast.compat.dnn.constants import CONSTANTS
-from darkroast.compat.dnn.naming import Part, parts_of
+from darkroast.compat.dnn.errors import as_opencv, methods_as_opencv
+from darkroast.compat.dnn.naming import Part, caffe_parts, darknet_parts
+from darkroast.compat.dnn.preferences import Preferences
+from darkroast.compat.dnn.registered import REGISTERED, as_mat, run_in_stages
 from darkroast.compat.unsupported import StandIn
-from darkroast.detection.decode import decode_all
+from darkroast.darknet.definition import DarknetDefinition
 from darkroast.engines import EngineOptions
-from darkroast.engines.choice import checked
 from darkroast.errors import Error, some, suggest, warn
-from darkroast.graph import emit
-from darkroast.graph.builder import Builder, Value
+from darkroast.graph.builder import Builder
 from darkroast.graph.core import Array, Graph
 from darkroast.graph.dims import describe
 from darkroast.graph.weights import Weights
-from darkroast.network.loading import open_definition, read_definition
-from darkroast.network.pictures import box_heads
 from darkroast.network.session import Session
+from darkroast.passes.structure import prune
 
-PathOrBuffer: TypeAlias = files.PathLike | bytes | bytearray | Array | None
-
-_WEIGHTS_SUFFIXES = (".weights", ".caffemodel")
-_DEFINITION_SUFFIXES = (".cfg", ".prototxt")
+_INPUT = Part("_input", "", -1)  # layer 0
+_INPUT_TYPE = "__NetInputLayer__"
 
 
 class Layer(StandIn):
     def __init__(self, net: "Net", part: Part) -> None:
         self._net, self._part = net, part
-        self.name, self.type = part.name, part.type
+
+    name = property(lambda self: self._part.name)
+    type = property(lambda self: self._part.type)
+    preferableTarget = property(lambda self: self._net._preferences.target)
 
     @property
     def blobs(self) -> tuple[Array, ...]:
-        session = self._net._session
-        vector = (
-            (1, -1)
-            if session.definition.format == "darknet" or self.type == "InnerProduct"
-            else (-1, 1)
-        )
-        arrays = (session.weights[key].copy() for key in self._part.params)
-        return tuple(array if array.ndim > 1 else array.reshape(vector) for array in arrays)
+        is_row = not self._net._is_caffe or self.type == "InnerProduct"
+        arrays = self._net._blobs_of(self._part)
+        return tuple(as_mat(x.reshape(1, -1) if is_row and x.ndim < 2 else x) for x in arrays)
 
     @blobs.setter
+    @as_opencv
     def blobs(self, arrays: Sequence[Array]) -> None:
-        weights, keys = self._net._session.weights, self._part.params
-        for key, array in zip(keys, arrays):
-            if np.size(array) != weights.params[key].size or len(arrays) > len(keys):
-                raise Error(
-                    f"layer {self.name} has blobs of "
-                    f"{some(describe(weights.params[k].shape) for k in keys)}, not "
-                    f"{describe(np.shape(array))}"
-                )
-            weights[key] = np.array(array, np.float32)
-        self._net._unset.discard(self._net._session.graph.layers[self._part.layer].name)
+        self._net._set_blobs(self._part, arrays)
+
+    def outputNameToIndex(self, outputName: str) -> int:
+        if self._part is not _INPUT:
+            return 0  # whatever the name, as in OpenCV
+        names = list(self._net._definition.input_shapes) if self._net._is_caffe else ["data"]
+        return names.index(outputName) if outputName in names else -1
 
 
+@methods_as_opencv
 class Net(StandIn):
     _REMEDIES: ClassVar = {
-        "dump": "darkroast info lists the layers",
-        "getFLOPS": "darkroast info gives it",
+        **dict.fromkeys(
+            ["dump", "dumpToFile", "getFLOPS", "getLayersShapes", "getMemoryConsumption"],
+            "darkroast info lists the layers, with their shapes and costs",
+        ),
         "forwardAsync": "use forward",
         "quantize": "darkroast convert --int8 quantises",
     }
 
-    def __init__(self, session: Session, unset: Sequence[str]) -> None:
-        self._session, self._unset = session, set(unset)
-        self._parts = parts_of(session)
+    def __init__(
+        self,
+        definition: DarknetDefinition | CaffeDefinition,
+        weights: str | None,
+        unsized: Sequence[str] = (),
+        stored: Mapping[str, Mapping[int, Array]] = {},
+    ) -> None:
+        """A net with `unsized` inputs is built at its first `forward`. Until then its blobs are
+        those `stored` in the file, and those that the script sets.
+        """
+        self._definition, self._weights, self._stored = definition, weights, stored
+        self._unsized, self._is_caffe = list(unsized), isinstance(definition, CaffeDefinition)
+        self._preferences, self._options = Preferences(), EngineOptions()
         self._inputs: dict[str, Array] = {}
-        self._nanoseconds = 0
+        self._early_blobs: dict[Part, Sequence[Array]] = {}
+        self._unset: set[str] = set()
+        self._seconds = 0.0
+        if isinstance(definition, CaffeDefinition):
+            self._parts = caffe_parts(definition.layers)
+            self._messages = definition.layers
+        else:
+            self._parts = darknet_parts(self._session.graph, definition.sections)
+            self._messages = []
+        for part in self._parts:
+            if part.type in REGISTERED and not self._is_caffe:
+                raise Error(
+                    f"layer {part.name} is a {part.type}, for which a class is registered",
+                    where=definition.path,
+                    hint="registered layers run only in Caffe nets; unregister it to read this one",
+                )
+        if not unsized:
+            self._session  # noqa: B018 (a file that is wrong is refused as it is read)
+
+    @cached_property
+    def _session(self) -> Session:
+        session = Session(self._definition, Weights(), self._options)
+        # A script may set a Caffe layer's blobs itself, as the colorization sample does.
+        paths = [self._weights] if self._weights else []
+        self._unset = set(session.load_weights(paths, allow_fresh=self._is_caffe))
+        return session
+
+    def _keys_of(self, part: Part) -> list[str]:
+        graph = self._session.graph
+        keys = graph.layers[part.layer].params
+        if part.roles is None:
+            return keys
+        return [key for role in part.roles for key in keys if graph.params[key].role == role]
+
+    def _blobs_of(self, part: Part) -> Sequence[Array]:
+        if part.roles is None and (self._unsized or not self._keys_of(part)):
+            layer = self._messages[part.layer]
+            stored = list(self._stored.get(layer.name, {}).values())
+            return [np.asarray(array) for array in self._early_blobs.get(part, stored)]
+        if self._unsized or self._session.graph.layers[part.layer].name in self._unset:
+            return ()
+        return [self._session.weights[key] for key in self._keys_of(part)]
+
+    def _set_blobs(self, part: Part, arrays: Sequence[Array]) -> None:
+        if self._unsized:
+            self._early_blobs[part] = [np.array(array) for array in arrays]
+            return
+        weights, keys = self._session.weights, self._keys_of(part)
+        params = [weights.params[key] for key in keys]
+        if len(arrays) > len(keys) or any(np.size(x) != p.size for x, p in zip(arrays, params)):
+            own = some(describe(param.shape) for param in params) or "none"
+            given = some(describe(np.shape(array)) for array in arrays)
+            raise Error(f"the blobs of layer {part.name} are {own}, not {given}")
+        name = self._session.graph.layers[part.layer].name
+        # The colorization sample gives a Convolution no bias, and OpenCV then adds none.
+        for key in keys[len(arrays) :] if name in self._unset else ():
+            weights[key] = np.zeros(weights.params[key].shape)
+        weights.update({key: np.array(array, np.float32) for key, array in zip(keys, arrays)})
+        self._unset.discard(name)
 
     def empty(self) -> bool:
         return False
@@ -85,256 +147,177 @@ class Net(StandIn):
     def setInput(
         self, blob: Array, name: str = "", scalefactor: float = 1.0, mean: Any = None
     ) -> None:
-        x = np.array(blob, np.float32)
-        if mean is not None and x.ndim == 4:
-            x -= per_channel(mean, x.shape[1])
-        # OpenCV calls a Darknet net's input "data".
-        is_named = name and self._session.definition.format == "caffe"
+        x = np.array(blob.get() if type(blob).__name__ == "UMat" else blob, np.float32)  # type: ignore[attr-defined]
+        if mean is not None and x.ndim > 1:
+            x -= per_channel(mean, x.shape[1]).reshape(-1, *[1] * (x.ndim - 2))
         x = x if scalefactor == 1 else x * np.float32(scalefactor)
-        self._inputs |= self._session.inputs_from({name: x} if is_named else x)
+        declared = self._definition.input_shapes
+        if not (name and self._is_caffe):  # a Darknet net has one input, which OpenCV calls "data"
+            name = next(iter(declared), "")
+        if self._unsized and name in declared:
+            self._inputs[name] = x
+        elif self._unsized:
+            raise Error(f"the network has no input {name!r}", hint=suggest(name, declared))
+        else:
+            self._inputs |= self._session.inputs_from({name: x})
 
     def forward(
         self,
         outputName: str | Sequence[str] | None = None,
+        outputBlobs: Any = None,
         *,
         outBlobNames: Sequence[str] | None = None,
     ) -> Any:
         """The last layer's output, a named layer's, or a tuple for a list of names."""
-        start, session, asked = time.perf_counter_ns(), self._session, outBlobNames or outputName
+        if isinstance(outputBlobs, str):  # OpenCV's forward(outputBlobs, outputName)
+            return self.forwardAndRetrieve([outputBlobs])[0]
+        if outputBlobs is not None and len(outputBlobs):
+            raise Error("forward cannot fill outputBlobs", hint="use the arrays that it returns")
+        asked = outputName if outBlobNames is None else outBlobNames
+        if asked is None or isinstance(asked, str):
+            return self.forwardAndRetrieve([asked or self._parts[-1].name])[0][0]
+        names = list(asked) or [self._parts[-1].name]
+        return tuple(outputs[0] for outputs in self.forwardAndRetrieve(names))
+
+    def forwardAndRetrieve(self, outBlobNames: Sequence[str]) -> tuple[tuple[Array, ...], ...]:
+        """Every output of each layer."""
+        if not self._inputs or not set(self._unsized) <= set(self._inputs):
+            raise Error("forward was called before setInput")
+        if self._unsized:
+            self._build()
+        start, session, names = time.perf_counter(), self._session, tuple(map(str, outBlobNames))
         if self._unset:
             raise Error(
                 f"has no weights for {some(sorted(self._unset))}",
                 where=session.definition.path,
                 hint="give the weights file, or set getLayer(...).blobs",
             )
-        if not self._inputs:
-            raise Error("forward was called before setInput")
-        is_one = asked is None or isinstance(asked, str)
-        names = (
-            [str(asked or self._parts[-1].name)] if is_one else [str(name) for name in asked or ()]
-        )
         base, feeds = session.setting(self._inputs)
-        graph = session.derived(self._with_outputs, base, tuple(names))
-        values = session.run(graph, graph.outputs.values(), feeds)
-        results = tuple(self._laid_out(name, values[graph.outputs[name]]) for name in names)
-        self._nanoseconds = time.perf_counter_ns() - start
-        return results[0] if is_one else results
-
-    def _with_outputs(self, graph: Graph, names: Sequence[str]) -> Graph:
-        net, parts = Builder(graph), {part.name: part for part in self._parts}
-        blobs = graph.named_values() if self._session.definition.format == "caffe" else {}
-        if unknown := [name for name in names if name not in parts and name not in blobs]:
-            raise Error(f"the network has no layer {unknown[0]!r}", hint=suggest(unknown[0], parts))
-        outputs = {
-            name: _value_of(net, parts[name]).name if name in parts else blobs[name]
-            for name in names
-        }
-        return replace(net.graph, outputs=outputs)
-
-    def _laid_out(self, name: str, array: Array) -> Array:
-        graph, definition = self._session.graph, self._session.definition
-        found = (
-            i
-            for i, layer in enumerate(graph.layers)
-            if name in (layer.name, *(port.name for port in layer.outputs))
+        parts = tuple(self._find(name) or name for name in names)
+        graph = session.derived(_with_outputs, base, parts)
+        values = run_in_stages(session, graph, feeds)
+        results = tuple(
+            tuple(
+                self._laid_out(part, values[value])
+                for key, value in graph.outputs.items()
+                if key.startswith(f"{position}.")
+            )
+            for position, part in enumerate(parts)
         )
-        if (index := next(found, None)) is None or graph.layers[index].type != "DetectionOutput":
+        self._seconds = time.perf_counter() - start
+        return results
+
+    def _build(self) -> None:
+        self._definition.input_shapes |= {name: self._inputs[name].shape for name in self._unsized}
+        self._session  # noqa: B018 (if the blob does not fit, another may still be given)
+        self._unsized, self._stored = [], {}
+        while self._early_blobs:
+            self._set_blobs(*self._early_blobs.popitem())
+
+    def _find(self, name: str) -> Part | None:
+        """By OpenCV's name, or else by the prototxt's."""
+        by_opencv = (part for part in self._parts if part.name == name)
+        by_file = (
+            part
+            for part in self._parts
+            if part.roles is None and self._messages[part.layer].name == name
+        )
+        return next(by_opencv, None) or next(by_file, None)
+
+    def _laid_out(self, part: Part | str, array: Array) -> Array:
+        if isinstance(part, str):
+            layer = next((layer for layer in self._messages[::-1] if part in layer.top), None)
+        else:
+            layer = self._messages[part.layer] if self._is_caffe else None
+        if layer is None or layer.type != "DetectionOutput" or array.shape[-1] != 7:
             return array
         # OpenCV orders the rows by picture and score, and pads them with zeros to a fixed count.
         rows = array[0, 0][array[0, 0, :, 1] >= 0]
-        batch = len(next(iter(self._inputs.values())))
-        count = getattr(definition, "layers")[index].detection_output_param.keep_top_k * batch  # noqa: B009
-        return np.pad(
-            rows[np.lexsort((-rows[:, 2], rows[:, 0]))], ((0, max(count - len(rows), 0)), (0, 0))
-        )[None, None]
+        count = layer.detection_output_param.keep_top_k * len(next(iter(self._inputs.values())))
+        ordered = rows[np.lexsort((-rows[:, 2], rows[:, 0]))]
+        return np.pad(ordered, ((0, max(count - len(rows), 0)), (0, 0)))[None, None]
 
     def getLayerNames(self) -> tuple[str, ...]:
         return tuple(part.name for part in self._parts)
 
     def getLayerTypes(self) -> tuple[str, ...]:
-        return tuple(sorted({part.type for part in self._parts}))
+        return tuple(sorted({_INPUT_TYPE, *(part.type for part in self._parts)}))
+
+    def getLayersCount(self, layerType: str) -> int:
+        return [_INPUT_TYPE, *(part.type for part in self._parts)].count(layerType)
 
     def getLayerId(self, layer: str) -> int:
         """From 1, or -1 if there is no such layer."""
-        return next(
-            (number for number, part in enumerate(self._parts, 1) if part.name == layer), -1
-        )
+        part = _INPUT if layer == _INPUT.name else self._find(layer)
+        return [_INPUT, *self._parts].index(part) if part else -1
 
-    def getLayer(self, layerId: int | str) -> Layer:
-        number = self.getLayerId(layerId) if isinstance(layerId, str) else int(layerId)
-        if not 0 < number <= len(self._parts):
+    def getLayer(self, layerId: int | str = -1, *, layerName: str | None = None) -> Layer:
+        asked = layerId if layerName is None else layerName
+        number = self.getLayerId(asked) if isinstance(asked, str) else int(np.ravel(asked)[0])
+        if not 0 <= number <= len(self._parts):
             raise Error(
-                f"the network has no layer {layerId!r}",
-                hint=suggest(str(layerId), self.getLayerNames()),
+                f"the network has no layer {asked!r}",
+                hint=suggest(str(asked), self.getLayerNames()),
             )
-        return Layer(self, self._parts[number - 1])
+        return Layer(self, [_INPUT, *self._parts][number])
 
     def getParam(self, layer: int | str, numParam: int = 0) -> Array:
-        return self.getLayer(layer).blobs[numParam]
+        blobs = self.getLayer(layer).blobs
+        if not 0 <= numParam < len(blobs):
+            raise Error(f"layer {layer} has {len(blobs)} blobs, so no number {numParam}")
+        return blobs[numParam]
+
+    def setParam(self, layer: int | str, numParam: int, blob: Array) -> None:
+        self.getParam(layer, numParam)
+        found = self.getLayer(layer)
+        found.blobs = [blob if index == numParam else old for index, old in enumerate(found.blobs)]
 
     def getUnconnectedOutLayers(self) -> Array:
-        graph = self._session.graph
-        read = {port.value for layer in graph.layers for port in layer.inputs}
-        ends = {
-            i
-            for i, layer in enumerate(graph.layers)
-            if layer.outputs and read.isdisjoint(p.value for p in layer.outputs)
-        }
-        last_parts = {
-            part.layer: number
-            for number, part in enumerate(self._parts, 1)
-            if part.layer in ends or part.stage == "rows"
-        }
-        return np.array(list(last_parts.values()), np.int32)
+        return np.array([n for n, part in enumerate(self._parts, 1) if part.is_end], np.int32)
 
     def getUnconnectedOutLayersNames(self) -> tuple[str, ...]:
-        return tuple(self._parts[number - 1].name for number in self.getUnconnectedOutLayers())
+        return tuple(part.name for part in self._parts if part.is_end)
 
     def setPreferableBackend(self, backendId: int) -> None:
-        if backendId == CONSTANTS["DNN_BACKEND_INFERENCE_ENGINE"]:
-            self._prefer(EngineOptions("openvino"))
+        self._prefer(backend=backendId)
 
     def setPreferableTarget(self, targetId: int) -> None:
-        if targetId in (CONSTANTS["DNN_TARGET_CUDA"], CONSTANTS["DNN_TARGET_CUDA_FP16"]):
-            self._prefer(EngineOptions(device="cuda"))
-        elif targetId != CONSTANTS["DNN_TARGET_CPU"]:
-            warn(
-                f"target {targetId} is not supported, so the network stays on the CPU",
-                hint="DNN_TARGET_CUDA is",
-            )
+        self._prefer(target=targetId)
 
-    def _prefer(self, options: EngineOptions) -> None:
+    def enableWinograd(self, useWinograd: bool) -> None:
+        self._prefer(winograd=useWinograd)
+
+    def enableFusion(self, fusion: bool) -> None:
+        self._prefer(fusion=fusion)
+
+    def _prefer(self, **change: Any) -> None:
         """A preference, as in OpenCV: one that cannot be met is a warning."""
+        preferences = replace(self._preferences, **change)
         try:
-            self._session = Session(
-                self._session.definition, self._session.weights, checked(options)
-            )
+            options = preferences.options()
         except Error as error:
             warn(f"{error.message}, so the network stays as it is", hint=error.hint)
+            return
+        if options != self._options and not self._unsized:
+            self._session = Session(self._definition, self._session.weights, options)
+        self._preferences, self._options = preferences, options
 
     def getPerfProfile(self) -> tuple[int, Array]:
-        """The last forward's ticks, in nanoseconds. Layers run fused, so their own times are 0."""
-        return self._nanoseconds, np.zeros(len(self._parts))
+        """The last forward's ticks. Layers run fused, so their own times are 0."""
+        frequency = getattr(sys.modules.get("cv2"), "getTickFrequency", lambda: 1e9)()
+        return int(self._seconds * frequency), np.zeros(len(self._parts))
 
 
-def _value_of(net: Builder, part: Part) -> Value:
-    layer = net.graph.layers[part.layer]
-    if part.stage == "rows":
-        decoded = decode_all(
-            net, [head for head in box_heads(net.graph) if head.layer == layer.name]
-        )
-        rows = emit.concat([decoded.boxes, decoded.objectness, decoded.scores], 2)
-        return emit.reshape(rows, *rows.shape[1:]) if rows.shape[0] == 1 else rows
-    if part.stage == "channels last":
-        return emit.move_last(net.value(layer.inputs[0].value), 1)
-    if not layer.outputs:
-        raise Error(f"layer {layer.name} has no output")
-    value = net.value(
-        layer.inputs[0].value
-        if part.stage == "input"
-        else layer.taps.get(part.stage, layer.outputs[0].value)
-    )
-    # In OpenCV a Darknet softmax keeps its input's shape, and a connected layer is flat.
-    source = next((x for x in net.graph.layers[part.layer :: -1] if x.type != "cost"), layer)
-    if source.type == "softmax" and net.graph.layers[int(source.name) - 1].type != "connected":
-        return emit.reshape(value, *net.value(source.inputs[0].value).shape)
-    return emit.flatten(value) if source.type == "connected" else value
-
-
-def _is_path(source: PathOrBuffer) -> bool:
-    return isinstance(source, str | os.PathLike)
-
-
-def _read(definition: PathOrBuffer, weights: PathOrBuffer) -> Net:
-    if isinstance(definition, str | os.PathLike):
-        text, path = read_definition(definition), os.fspath(definition)
-    else:
-        text, path = (
-            files.decode(
-                bytes(definition or b"")
-                if not isinstance(definition, np.ndarray)
-                else definition.tobytes(),
-                "the buffer",
-            ),
-            "the buffer",
-        )
-    with tempfile.TemporaryDirectory() as folder:
-        if weights is None or isinstance(weights, str | os.PathLike):
-            stored = os.fspath(weights) if weights else None
+def _with_outputs(graph: Graph, parts: Sequence[Part | str]) -> Graph:
+    """A string names a Caffe blob. The outputs are named by position, as "part.output"."""
+    net, blobs, outputs = Builder(graph), graph.named_values(), {}
+    for position, part in enumerate(parts):
+        if isinstance(part, Part):
+            values = [value.name for value in part.outputs(net, part.layer)]
+        elif part in blobs and not part.isdecimal():
+            values = [blobs[part]]
         else:
-            Path(stored := os.path.join(folder, "weights buffer")).write_bytes(bytes(weights))
-        opened = open_definition(text, path, stored)
-        for layer in getattr(opened, "layers", ()):
-            if layer.type == "PriorBox" and not layer.prior_box_param.HasField("clip"):
-                layer.prior_box_param.clip = True  # OpenCV's default, not SSD's
-        session = Session(opened, Weights(), EngineOptions())
-        # A script may set a Caffe layer's blobs itself, as the colorization sample does.
-        unset = session.load_weights(
-            [stored] if stored else [], allow_fresh=opened.format == "caffe"
-        )
-    return Net(session, unset)
-
-
-def readNetFromDarknet(
-    cfgFile: PathOrBuffer = None,
-    darknetModel: PathOrBuffer = None,
-    *,
-    bufferCfg: PathOrBuffer = None,
-    bufferModel: PathOrBuffer = None,
-) -> Net:
-    return _read(
-        bufferCfg if cfgFile is None else cfgFile,
-        bufferModel if darknetModel is None else darknetModel,
-    )
-
-
-def readNetFromCaffe(
-    prototxt: PathOrBuffer = None,
-    caffeModel: PathOrBuffer = None,
-    *,
-    bufferProto: PathOrBuffer = None,
-    bufferModel: PathOrBuffer = None,
-) -> Net:
-    return _read(
-        bufferProto if prototxt is None else prototxt,
-        bufferModel if caffeModel is None else caffeModel,
-    )
-
-
-def is_ours(*arguments: Any, **options: Any) -> bool:
-    """Whether `readNet` is being asked for a Darknet or a Caffe net."""
-    names = [os.fspath(item).lower() for item in (*arguments, *options.values()) if _is_path(item)]
-    return any(
-        name in ("darknet", "caffe") or name.endswith(_WEIGHTS_SUFFIXES + _DEFINITION_SUFFIXES)
-        for name in names
-    )
-
-
-def readNet(
-    model: PathOrBuffer = None,
-    config: PathOrBuffer = None,
-    framework: PathOrBuffer = None,
-    *,
-    bufferModel: PathOrBuffer = None,
-    bufferConfig: PathOrBuffer = None,
-) -> Any:
-    """`readNet(weights, definition)` in either order, or `readNet("darknet", weights,
-    definition)` on buffers.
-    """
-    if not is_ours(model, config, framework):
-        try:
-            cv2 = importlib.import_module("cv2")
-        except ImportError:
-            raise Error(
-                f"{model!s:.100} is neither a Darknet nor a Caffe file",
-                hint="other formats need OpenCV itself",
-            ) from None
-        return cv2.dnn.readNet(*(item for item in (model, config, framework) if item is not None))
-    if bufferConfig is not None:
-        return _read(bufferConfig, config if bufferModel is None else bufferModel)
-    if isinstance(model, str) and model.lower() in ("darknet", "caffe"):
-        return _read(framework, config)
-    is_swapped = str(model).lower().endswith(_DEFINITION_SUFFIXES) or str(config).lower().endswith(
-        _WEIGHTS_SUFFIXES
-    )
-    return _read(model, config) if is_swapped else _read(config, model)
+            raise Error(f"the network has no layer {part!r}", hint="getLayerNames lists them")
+        outputs |= {f"{position}.{index}": value for index, value in enumerate(values)}
+    chosen = replace(net.graph, outputs=outputs)
+    return replace(chosen, nodes=prune(chosen).nodes) if not graph.states else chosen

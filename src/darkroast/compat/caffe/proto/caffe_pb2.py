@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from google.protobuf.internal.enum_type_wrapper import EnumTypeWrapper
+
 from darkroast.caffe.schema import file_descriptor, message_class
 from darkroast.compat.unsupported import unsupported
 
@@ -12,6 +14,8 @@ def __getattr__(name: str) -> Any:
     known = file_descriptor().message_types_by_name
     if name == "DESCRIPTOR":
         return file_descriptor()
+    if name == "Phase":
+        return EnumTypeWrapper(file_descriptor().enum_types_by_name[name])
     if name not in known:
         raise unsupported("caffe_pb2", name, known, {})
     return message_class(name)
