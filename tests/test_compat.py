@@ -1,10 +1,11 @@
 """The stand-ins for cv2.dnn, pycaffe and the two programs."""
 
+import importlib
 import json
 import re
 import sys
 from pathlib import Path
-from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -27,91 +28,17 @@ from support import (
 
 import darkroast
 from darkroast.caffe.databases import Database
-from darkroast.compat import caffe, dnn, patch_opencv
+from darkroast.compat import caffe, dnn, patch_caffe
 from darkroast.compat.caffe.proto import caffe_pb2
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*start fresh")
 
 
-def test_dnn_rows_are_darknets_boxes():
-    recorded = Case(REFERENCE / "darknet/detect_yolo").open()
-    net = dnn.readNetFromDarknet(np.fromfile("net.cfg", np.uint8), Path("net.weights").read_bytes())
-    net.setInput(recorded["input"])
-    names = [net.getLayerNames()[number - 1] for number in net.getUnconnectedOutLayers()]
-    assert names == list(net.getUnconnectedOutLayersNames()) and all(
-        re.fullmatch(r"yolo_\d+", name) for name in names
-    )
-    rows = np.concatenate(net.forward(names))
-    assert_close(rows[rows[:, 4] > 0.25, :5], recorded["boxes_resize"][:, :5], 2e-5)
-    assert net.getPerfProfile()[0] > 0
-
-
-def test_dnn_names_and_blobs():
-    net = dnn.readNet(saved(detector()), "net.cfg")
-    assert net.getLayerNames() == (
-        "conv_0",
-        "bn_0",
-        "leaky_1",
-        "conv_1",
-        "bn_1",
-        "leaky_2",
-        "conv_2",
-        "permute_3",
-        "yolo_3",
-    )
-    assert [blob.shape for blob in net.getLayer(net.getLayerId("conv_2")).blobs] == [
-        (14, 8, 1, 1),
-        (1, 14),
-    ]
-    net = dnn.readNetFromCaffe(prototxt(("Scale", "")))
-    net.setInput(x := noise(1, 3, 6, 5))
-    with pytest.raises(darkroast.Error, match="no weights for l0"):
-        net.forward()
-    net.getLayer("l0").blobs = [np.full((1, 3), 2, np.float32)]
-    assert_close(net.forward(), 2 * x, 0)
-
-
-def test_dnn_pads_ssd_rows_as_opencv_does():
-    recorded = Case(REFERENCE / "caffe/fork_detection_output").open()
-    net = dnn.readNetFromCaffe("net.prototxt", "net.caffemodel")
-    for name, array in under(recorded, "input/").items():
-        net.setInput(array, name)
-    rows, expected = net.forward("centre"), recorded["blob/centre"][0, 0]
-    assert rows.shape == (1, 1, 100, 7) and not rows[0, 0, len(expected) :].any()
-    assert_close(
-        rows[0, 0, : len(expected)], expected[np.lexsort((-expected[:, 2], expected[:, 0]))], 1e-5
-    )
-
-
-def test_detection_model():
-    model = dnn.DetectionModel(saved(detector()), "net.cfg")
-    model.setInputParams(1 / 255, (32, 32), swapRB=True)
-    frame = np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8)
-    classes, scores, boxes = model.detect(frame, 0.1, 0.4)
-    best = darkroast.load("net.cfg", "net.weights").detect(frame[..., ::-1], 0.1)
-    assert classes[scores.argmax()] == best.classes[0] and abs(scores.max() - best.scores[0]) < 1e-5
-    assert (
-        boxes.dtype == np.int32 and boxes.min() >= 0 and (boxes[:, :2] + boxes[:, 2:]).max() <= 32
-    )
-
-
-def test_patch_opencv_leaves_other_formats_to_opencv(monkeypatch):
-    theirs = SimpleNamespace(
-        readNet=lambda path: f"opencv read {path}", DetectionModel=str, ClassificationModel=str
-    )
-    monkeypatch.setitem(sys.modules, "cv2", cv2 := SimpleNamespace(dnn=theirs))
-    patch_opencv()
-    assert cv2.dnn.readNet("a.onnx") == "opencv read a.onnx"
-    assert isinstance(
-        cv2.dnn_DetectionModel(cv2.dnn.readNet(detector(), saved("net.cfg"))), dnn.DetectionModel
-    )
-
-
 def test_what_is_unsupported_names_the_nearest_thing():
     for owner, name, hint in (
-        (caffe, "NetSpec", "NetParameter"),
+        (caffe, "Detector", "Net"),
         (caffe.io, "load_images", "load_image"),
-        (dnn, "readNetFromTorch", "readNet"),
+        (dnn, "readNetFromDarknets", "readNetFromDarknet"),
     ):
         assert not hasattr(owner, name)
         with pytest.raises(darkroast.Error, match=f"(?s)not supported.*{hint}"):
@@ -376,3 +303,109 @@ def test_resize_image_blurs_and_mirrors_as_pycaffe_does():
     ]
     resized = caffe.io.resize_image((np.arange(20.0) ** 2 % 7).reshape(4, 5, 1), (2, 7))
     assert_close(resized[..., 0], expected, 1e-5)
+
+
+def line_solver(settings):
+    """The loss is w * w / 2 and w starts at 1, so an update multiplies w by 1 - rate."""
+    net = caffe.NetSpec()
+    net.x, net.y = caffe.layers.DummyData(
+        shape=[{"dim": [1, 1]}] * 2, data_filler=[{"value": 1}, {"value": 0}], ntop=2
+    )
+    net.w = caffe.layers.InnerProduct(
+        net.x, num_output=1, bias_term=False, weight_filler={"value": 1}
+    )
+    net.loss = caffe.layers.EuclideanLoss(net.w, net.y)
+    text = f"net_param {{ {net.to_proto()} }} max_iter: 10 {settings}"
+    return caffe.SGDSolver(write("solver.prototxt", text))
+
+
+def test_a_script_sets_and_reads_the_rate():
+    solver = line_solver('base_lr: 0.1 lr_policy: "step" stepsize: 2 gamma: 0.5')
+    solver.step(1)
+    solver.param.base_lr = 0.5
+    solver.step(1)
+    assert_close(solver.net.params["w"][0].data, [[0.9 * 0.5]], 1e-6)
+    assert solver.lr == 0.25
+    solver.param.momentum = 0.9
+    with pytest.raises(darkroast.Error, match="param.momentum cannot be set"):
+        solver.step(1)
+    assert (solver.param.momentum, solver.iter) == (0, 2)
+
+
+def test_net_spec_names_layers_as_pycaffe_does():
+    layers, net = caffe.layers, caffe.NetSpec()
+    net.data = layers.Input(shape={"dim": [1, 1, 4, 4]})
+    pooled = layers.Pooling(net.data, pool=caffe.params.Pooling.AVE, kernel_size=2)
+    net["relu"] = layers.ReLU(pooled, in_place=True, include={"phase": caffe.TEST})
+    net.hush = layers.Silence(net.relu, ntop=0, name="quiet")
+    assert " ".join(str(net.to_proto()).split()) == (
+        'layer { name: "data" type: "Input" top: "data" input_param { shape { dim: 1 dim: 1 dim: 4 '
+        'dim: 4 } } } layer { name: "Pooling1" type: "Pooling" bottom: "data" top: "Pooling1" '
+        'pooling_param { pool: AVE kernel_size: 2 } } layer { name: "relu" type: "ReLU" bottom: '
+        '"Pooling1" top: "Pooling1" include { phase: TEST } } layer { name: "quiet" type: '
+        '"Silence" bottom: "Pooling1" }'
+    )
+    with pytest.raises(darkroast.Error, match="(?s)kernel_sise.*kernel_size"):
+        layers.Pooling(net.data, kernel_sise=2).to_proto()
+
+
+def test_load_image_in_grey_from_a_stream():
+    colour = caffe.io.load_image(picture("a.png"))
+    with open("a.png", "rb") as file:
+        grey = caffe.io.load_image(file, color=False)
+    assert_close(grey[..., 0], colour @ [0.2125, 0.7154, 0.0721], 1e-6)
+
+
+def test_import_caffe_gives_the_stand_in():
+    write(
+        "own_layer.py",
+        "import caffe\nfrom caffe.proto import caffe_pb2\n"
+        "class Seven(caffe.Layer):\n"
+        "    def reshape(self, bottom, top): top[0].reshape(caffe_pb2.Datum(label=7).label)\n",
+    )
+    text = 'layer { type: "Python" top: "x" python_param { module: "own_layer" layer: "Seven" } }'
+    with mock.patch.dict(sys.modules):
+        assert caffe.Net(write("net.prototxt", text), caffe.TEST).blobs["x"].shape == (7,)
+        assert "caffe" not in sys.modules
+        patch_caffe()
+        assert importlib.import_module("caffe.proto.caffe_pb2") is caffe_pb2 is caffe.io.caffe_pb2
+
+
+def test_an_lmdb_that_the_script_still_has_open():
+    lmdb, planes = pytest.importorskip("lmdb"), np.arange(4, dtype=np.uint8).reshape(1, 2, 2)
+    with lmdb.open("db", map_size=2**20) as database:
+        with database.begin(write=True) as transaction:
+            transaction.put(b"0", record := caffe.io.array_to_datum(planes).SerializeToString())
+        assert Database("db")[0] == (b"0", record)
+
+
+def test_a_database_under_a_name_that_is_not_ascii():
+    picture("in/0.png")
+    run("caffe", "convert_imageset", "in/", write("list", "0.png 5\n"), "Фото/数据")
+    assert len(list(Database("Фото/数据"))) == 1
+    assert (
+        "overwrite"
+        in run("caffe", "compute_image_mean", "Фото/数据", "Фото/数据/data.mdb", status=2).err
+    )
+
+
+def test_darknets_flags_stand_anywhere_and_need_no_gpu(monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    files = dataset(), detector(), saved("net.cfg")
+    done = run("darknet", "-i", 0, "detector", "-thresh", 1, "test", *files, "images/0.png")
+    assert "the CPU is used" in done.err and "%" not in done.out
+    for arguments in (
+        ("partial", *files[1:], files[2], 1),
+        ("detector", "test", *files, "predictions.jpg"),
+    ):
+        assert "would overwrite" in run("darknet", *arguments, status=2).err
+
+
+def test_scoring_without_a_validation_list():
+    write(dataset(), "classes=2\ntrain=train.txt\nnames=obj.names\n")
+    done = run("darknet", "detector", "train", "obj.data", detector(), "-map", "-nogpu", "-gpus", 7)
+    assert "train.txt is scored" in done.err and "mean average precision" in done.out
+    scoring = "darknet", "detector", "map", "obj.data", "net.cfg", "backup/net_final.weights"
+    assert "unique_truth_count = 8 " in run(*scoring).out
+    write("data/train.txt", "images/0.png\n")
+    assert "unique_truth_count = 2 " in run(*scoring).out

@@ -3,10 +3,11 @@
 import sys
 from argparse import Namespace
 
+from darkroast import zoo
 from darkroast.cli import output
 from darkroast.cli.stand_ins.caffe_log import SolverLog, elements, log
 from darkroast.cli.stand_ins.parsing import Verb, dispatch
-from darkroast.errors import Error, one_of, require_torch
+from darkroast.errors import Error, one_of, require_torch, warn
 from darkroast.network.loading import load
 from darkroast.network.network import session_of
 from darkroast.network.session import Session
@@ -36,6 +37,7 @@ def _train(arguments: Namespace) -> None:
         "SIGINT": arguments.sigint_effect,
         "SIGHUP": arguments.sighup_effect,
         "SIGTERM": "stop",
+        "SIGBREAK": "stop",
     }
     effects = {
         name: one_of("the signal effect", effect, ("stop", "snapshot", "none"))
@@ -80,26 +82,27 @@ def _train(arguments: Namespace) -> None:
     log("caffe.cpp:259", "Optimization Done.")
 
 
-def _open(arguments: Namespace, weights: str | None, phase: str) -> Session:
+def _open(arguments: Namespace, phase: str) -> Session:
     if arguments.iterations < 1:
         raise Error(f"-iterations is {arguments.iterations}, but at least 1 is needed")
     device = f"cuda:{arguments.gpu.replace('all', '0').split(',')[0]}" if arguments.gpu else "cpu"
     state = {"phase": phase, "level": arguments.level, "stages": _items(arguments.stage)}
-    return session_of(
-        load(
-            _needed(arguments, "model"),
-            weights,
-            device=device,
-            allow_python=arguments.allow_python,
-            **state,
-        )
+    model, paths = _needed(arguments, "model"), _items(arguments.weights)
+    only = paths[0] if len(paths) == 1 else None
+    session = session_of(
+        load(model, only, device=device, allow_python=arguments.allow_python, **state)
     )
+    if len(paths) > 1:  # each file gives some of the layers
+        session.warn_of_fresh(session.load_weights(paths, allow_fresh=True), arguments.weights)
+    return session
 
 
 def _test(arguments: Namespace) -> None:
     from darkroast.evaluation.scores import mean_of_passes, test_passes
 
-    session, passes = _open(arguments, _needed(arguments, "weights"), "test"), []
+    if not zoo.is_name(arguments.model):
+        _needed(arguments, "weights")
+    session, passes = _open(arguments, "test"), []
     log("caffe.cpp:290", f"Running for {arguments.iterations} iterations.")
     for index, result in enumerate(test_passes(session, arguments.iterations)):
         passes.append(result)
@@ -114,7 +117,7 @@ def _test(arguments: Namespace) -> None:
 def _time(arguments: Namespace) -> None:
     from darkroast.network.timing import time_layers
 
-    session = _open(arguments, None, arguments.phase)
+    session = _open(arguments, arguments.phase)
     log("caffe.cpp:374", "*** Benchmark begins ***")
     log("caffe.cpp:375", f"Testing for {arguments.iterations} iterations.")
     timing = time_layers(session, arguments.iterations, backward=True)
@@ -162,6 +165,11 @@ def _convert_imageset(arguments: Namespace) -> None:
 
     encoding = arguments.encode_type or ("" if arguments.encoded else None)
     size = max(arguments.resize_width, 0), max(arguments.resize_height, 0)
+    if any(size) and not all(size):
+        warn(
+            "the pictures keep their size, as in Caffe",
+            hint="give -resize_width and -resize_height",
+        )
     options = ImagesetOptions(
         arguments.backend, arguments.gray, arguments.shuffle, size, arguments.check_size, encoding
     )
@@ -177,6 +185,7 @@ def _convert_imageset(arguments: Namespace) -> None:
 def _compute_image_mean(arguments: Namespace) -> None:
     from darkroast.caffe.imagesets import compute_image_mean
 
+    one_of("backend", arguments.backend, ("lmdb", "leveldb"))  # the database shows which it is
     mean = compute_image_mean(arguments.db, arguments.out)
     log("compute_image_mean.cpp:114", f"Number of channels: {len(mean)}")
     for channel, plane in enumerate(mean):

@@ -9,7 +9,7 @@ from darkroast.cli.stand_ins import darknet_training as training
 from darkroast.cli.stand_ins.parsing import Verb, dispatch
 
 # There is no window to show, and the hierarchy's threshold is fixed at Darknet's default.
-_COMMON = {"dont_show": False, "nogpu": False, "i": -1}
+_COMMON = {"dont_show": False, "nogpu": False, "i": int}
 _TEST = {
     **_COMMON,
     "thresh": 0.25,
@@ -40,7 +40,9 @@ _VERBS = {
     ),
     "detector valid": Verb(scoring.valid, _FILES, {**_COMMON, "out": None, "letter_box": False}),
     "detector calc_anchors": Verb(
-        training.calc_anchors, "DATA", {**_COMMON, "num_of_clusters": 5, "width": 0, "height": 0}
+        training.calc_anchors,
+        "DATA",
+        {**_COMMON, "num_of_clusters": 5, "width": 0, "height": 0, "show": False},
     ),
     "classifier predict": Verb(running.predict, f"{_FILES} [IMAGE]", {**_COMMON, "t": 0}),
     "classifier train": Verb(training.train, "DATA CFG [WEIGHTS]", {**_TRAIN, "topk": False}),

@@ -12,6 +12,7 @@ import numpy as np
 
 from darkroast import files
 from darkroast.cli import REFUSED, output
+from darkroast.cli.stand_ins.devices import chosen_gpus
 from darkroast.darknet.data_file import DataFile, read_data_file
 from darkroast.data.label_search import darknet_label_path
 from darkroast.detection.boxes import from_corners
@@ -27,12 +28,12 @@ NMS = 0.45
 
 
 def open_project(arguments: Namespace) -> tuple[DataFile, Session]:
-    data = read_data_file(arguments.data)
+    data, gpu = read_data_file(arguments.data), chosen_gpus(arguments)
     network = load(
         arguments.cfg,
         arguments.weights,
         names=data.names_path or data.labels_path,
-        device="cpu" if arguments.i < 0 or arguments.nogpu else f"cuda:{arguments.i}",
+        device=f"cuda:{gpu}" if gpu else "cpu",
         letterbox=getattr(arguments, "letter_box", False) or None,
         optimize="startup" if getattr(arguments, "image", None) else "speed",
     )
@@ -84,9 +85,12 @@ def print_objects(found: Detections, extended: bool) -> None:
 
 
 def test(arguments: Namespace) -> None:
-    (_, session), frames = open_project(arguments), list[dict[str, Any]]()
+    (data, session), frames = open_project(arguments), list[dict[str, Any]]()
+    project = arguments.data, arguments.cfg, arguments.weights, data.names_path
+    files.Inputs(project).protect(arguments.out)
 
     def handle(path: str, prepared: pictures.Prepared) -> None:
+        files.Inputs([path]).protect(arguments.out, "predictions.jpg")
         start = time.perf_counter()
         (found,) = pictures.detect_all(session, [prepared], arguments.thresh, NMS)
         output.result(

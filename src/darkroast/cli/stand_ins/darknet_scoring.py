@@ -3,10 +3,22 @@
 import os
 from argparse import Namespace
 from collections.abc import Sequence
+from dataclasses import replace
 
 from darkroast.cli import output
 from darkroast.cli.stand_ins.darknet_running import open_project
-from darkroast.errors import one_of
+from darkroast.darknet.data_file import DataFile
+from darkroast.errors import one_of, warn
+
+
+def with_valid(data: DataFile, default: str = "") -> DataFile:
+    """Without `valid=`, Darknet scores a list of a fixed name, or in training the training list."""
+    splits = data.layout.splits
+    lists = (default,) if os.path.isfile(default) else splits.get("train")
+    if "valid" in splits or not lists:
+        return data
+    warn(f"has no valid=, so {lists[0]} is scored", where=data.path)
+    return replace(data, layout=replace(data.layout, splits={**splits, "valid": lists}))
 
 
 def mean_average_precision(arguments: Namespace) -> None:
@@ -14,8 +26,8 @@ def mean_average_precision(arguments: Namespace) -> None:
     from darkroast.evaluation.scores import score_detector
     from darkroast.projects.reading import read_validation
 
-    _, session = open_project(arguments)
-    dataset, threshold = read_validation(arguments.data, session), arguments.thresh
+    (data, session), threshold = open_project(arguments), arguments.thresh
+    dataset = read_validation(with_valid(data, "data/train.txt"), session)
     score = score_detector(
         session,
         dataset.splits["valid"],
@@ -71,7 +83,7 @@ def valid(arguments: Namespace) -> None:
     data, session = open_project(arguments)
     protocol, samples, classes = (
         one_of("eval", data.protocol, ("voc", "coco")),
-        unlabelled(*data.needed("valid")),
+        unlabelled(*with_valid(data, "data/train.list").needed("valid")),
         class_count(session),
     )
     results = zip(
@@ -94,9 +106,8 @@ def classifier_valid(arguments: Namespace) -> None:
 
     data, session = open_project(arguments)
     top, firsts, near = data.top or 1, 0, 0
-    for index, rank in enumerate(
-        label_ranks(session, read_validation(arguments.data, session).splits["valid"], top)
-    ):
+    samples = read_validation(with_valid(data, "data/train.list"), session).splits["valid"]
+    for index, rank in enumerate(label_ranks(session, samples, top)):
         firsts, near = firsts + (rank == 0), near + (rank < top)
         output.result(
             f"{index}: top 1: {firsts / (index + 1):f}, top {top}: {near / (index + 1):f}"

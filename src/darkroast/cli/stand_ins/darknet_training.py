@@ -8,11 +8,12 @@ from typing import Any
 
 from darkroast import files
 from darkroast.cli import output
-from darkroast.cli.stand_ins.darknet_scoring import print_map
+from darkroast.cli.stand_ins.darknet_scoring import print_map, with_valid
+from darkroast.cli.stand_ins.devices import chosen_gpus
 from darkroast.darknet.data_file import read_data_file
 from darkroast.darknet.definition import DarknetDefinition
 from darkroast.darknet.weights_file import read_header
-from darkroast.errors import Error
+from darkroast.errors import Error, warn
 from darkroast.network.loading import load
 from darkroast.network.network import session_of
 from darkroast.solver import events
@@ -52,26 +53,25 @@ class _Log:
 def train(arguments: Namespace) -> None:
     from darkroast.training.devices import launch_on
     from darkroast.training.records import recording
-    from darkroast.training.solver import Solver, run_of
+    from darkroast.training.request import Request
+    from darkroast.training.solver import open_solver, run_of
 
-    gpus = arguments.gpus or (
-        str(arguments.i) if arguments.i >= 0 and not arguments.nogpu else None
-    )
+    gpus, data = chosen_gpus(arguments), read_data_file(arguments.data)
+    validates = getattr(arguments, "map", False) or getattr(arguments, "topk", False)
     # Darknet goes on from the count in the weights, unless -clear is given.
     resumes = (
         bool(arguments.weights)
         and not arguments.clear
         and read_header(arguments.weights, False)[0].seen > 0
     )
-    solver = Solver(
+    request = Request(
         arguments.cfg,
-        data=arguments.data,
-        weights=None if resumes else arguments.weights,
-        device=launch_on(gpus, sys.argv[1:]) if gpus else None,
-        test_interval=None
-        if getattr(arguments, "map", False) or getattr(arguments, "topk", False)
-        else 0,
+        data=with_valid(data) if validates else data,
+        weights=[arguments.weights] if arguments.weights and not resumes else [],
+        device=launch_on(gpus, sys.argv[1:]) if gpus else None if gpus is None else "cpu",
+        test_interval=None if validates else 0,
     )
+    solver = open_solver(request)
     run, epochs = run_of(solver), getattr(arguments, "mAP_epochs", _DEFAULT_EPOCHS_BETWEEN_TESTS)
     if interval := solver.settings.test_interval:
         run.loop.settings = replace(
@@ -94,6 +94,8 @@ def calc_anchors(arguments: Namespace) -> None:
 
     if min(arguments.width, arguments.height) < 1:
         raise Error("calc_anchors needs the network's size", hint="pass -width and -height")
+    if arguments.show:
+        warn("-show opens no window", hint="the anchors are printed, and written to anchors.txt")
     dataset = read_dataset(read_data_file(arguments.data), None, ["train"], open_pictures=False)
     dataset.findings.report()
     found = find_anchors(
@@ -111,6 +113,7 @@ def calc_anchors(arguments: Namespace) -> None:
 
 
 def partial(arguments: Namespace) -> None:
+    files.Inputs([arguments.cfg, arguments.weights]).protect(arguments.out)
     session = session_of(load(arguments.cfg, arguments.weights))
     count = len(session.graph.layers)
     if (

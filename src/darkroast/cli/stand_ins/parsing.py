@@ -3,16 +3,18 @@
 import argparse
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, NoReturn
 
+from darkroast import zoo
 from darkroast.cli import output
 from darkroast.errors import Error, suggest
 
 
 @dataclass(frozen=True)
 class Verb:
-    """`usage` names the positional arguments, optional ones in brackets. A flag's default
-    gives its type.
+    """`usage` names the positional arguments, optional ones in brackets. A flag has a
+    default, which gives its type, or else a type.
     """
 
     run: Callable[[argparse.Namespace], None]
@@ -29,9 +31,26 @@ def _truth(text: str) -> bool:
     return text.lower() not in ("false", "0", "no")
 
 
+def _verb_first(verbs: Mapping[str, Verb], arguments: Sequence[str]) -> list[str]:
+    """Both programs take flags before the verb, and between its words."""
+    with_value = {f for verb in verbs.values() for f, x in verb.flags.items() if x is not False}
+    words: list[str] = []
+    flags: list[str] = []
+    rest = iter(arguments)
+    for argument in rest:
+        if argument.startswith("-"):
+            flags += [argument, *islice(rest, int(argument.lstrip("-") in with_value))]
+            continue
+        words.append(argument)
+        if not any(name.startswith(" ".join(words) + " ") for name in verbs):
+            break
+    return [*words, *flags, *rest]
+
+
 def dispatch(
     program: str, verbs: Mapping[str, Verb], arguments: Sequence[str], example: str
 ) -> None:
+    arguments = _verb_first(verbs, arguments)
     name = next(
         (name for name in verbs if name.split() == list(arguments[: len(name.split())])), None
     )
@@ -63,6 +82,8 @@ def dispatch(
     for flag, default in verb.flags.items():
         if default is False:
             parser.add_argument(f"-{flag}", f"--{flag}", action="store_true")
+        elif isinstance(default, type):
+            parser.add_argument(f"-{flag}", f"--{flag}", type=default)
         else:
             parser.add_argument(
                 f"-{flag}",
@@ -74,11 +95,20 @@ def dispatch(
     for argument in arguments[len(name.split()) :]:
         flag, equals, value = argument.lstrip("-").partition("=")
         is_flag = argument.startswith("-") and flag[:1].isalpha()
+        if is_flag and flag not in verb.flags and verb.flags.get(flag.removeprefix("no")) is False:
+            continue  # gflags' way to turn a switch off
         if is_flag and flag not in (*verb.flags, "h", "help"):
             raise Error(
                 f"{program} {name} -{flag} is not supported",
                 hint=suggest(f"-{flag}", (f"-{f}" for f in verb.flags)),
             )
-        is_switch = is_flag and equals and verb.flags[flag] is False  # as in --shuffle=true
+        is_switch = is_flag and equals and verb.flags.get(flag) is False  # as in --shuffle=true
         rest += [f"-{flag}"] * _truth(value) if is_switch else [argument]
+    names = [word for word in rest if zoo.is_name(word)]
+    if len(names) == 1 and "CFG WEIGHTS" in verb.usage:  # one name stands for both
+        at = rest.index(names[0])
+        if not any(
+            word.lower().endswith((".cfg", ".weights")) for word in rest[max(at - 1, 0) : at + 2]
+        ):
+            rest.insert(at, names[0])
     verb.run(parser.parse_intermixed_args(rest))
