@@ -264,7 +264,7 @@ def test_frames_reach_a_browser():
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as page:
             assert page.headers["Content-Type"].startswith("multipart/x-mixed-replace")
             for expected in MARKED, MARKED[::-1]:
-                server.show(Image.fromarray(expected))
+                server.show(expected)
                 head = b"".join(itertools.islice(page, 4))
                 jpeg = page.read(int(re.search(rb"Length: (\d+)", head)[1]) + 2)
                 assert looks_like(np.asarray(Image.open(io.BytesIO(jpeg))), expected)

@@ -26,28 +26,35 @@ def class_colour(index: int) -> tuple[int, int, int]:
 def draw_boxes(
     picture: Picture, boxes: Pixels, classes: Sequence[int], captions: Sequence[str]
 ) -> Image.Image:
+    return to_image(with_boxes(picture, boxes, classes, captions))
+
+
+def with_boxes(
+    picture: Picture, boxes: Pixels, classes: Sequence[int], captions: Sequence[str]
+) -> Pixels:
     """A copy of the picture with boxes (corners, in pixels) on it, the first one on top.
 
-    No caption covers another. In a crowd, those of the last boxes may find no room.
+    No caption covers another. In a crowd, those of the last boxes may find no room. It draws on
+    the array, since a frame's way into Pillow and back would cost more than the drawing.
     """
-    image = to_image(read_picture(picture))  # Pillow copies RGB arrays
-    pen = ImageDraw.Draw(image)
-    line = max(1, round(max(image.size) / 320))
-    font_size = max(10, min(max(image.size) // 48, min(image.size) // 4))
-    bounds = [image.width - 1, image.height - 1] * 2
-    corners = np.nan_to_num(boxes).clip(0, bounds).round().astype(int).tolist()
-    rows = list(zip(corners, map(class_colour, classes), captions))
+    pixels = read_picture(picture)
+    canvas = pixels.copy() if pixels.dtype == np.uint8 else np.array(to_image(pixels))
+    height, width = canvas.shape[:2]
+    line = max(1, round(max(width, height) / 320))
+    font_size = max(10, min(max(width, height) // 48, min(width, height) // 4))
+    corners = np.nan_to_num(boxes).clip(0, [width - 1, height - 1] * 2).round().astype(int)
+    rows = list(zip(corners.tolist(), map(class_colour, classes), captions))
     for (x1, y1, x2, y2), colour, _ in rows[::-1]:
-        pen.rectangle((x1, y1, max(x1, x2), max(y1, y2)), outline=colour, width=line)
-    taken = np.zeros((image.height, image.width), bool)
-    for box, colour, caption in rows:
-        text = _lettering(caption, font_size)
-        if caption and (corner := _free_corner(box, text.size, taken)):
+        box = canvas[y1 : y2 + 1, x1 : x2 + 1]
+        box[:line] = box[-line:] = box[:, :line] = box[:, -line:] = colour
+    taken = np.zeros((height, width), bool)
+    for edges, colour, caption in rows:
+        label = _label(caption, colour, font_size)[:height, :width]
+        if caption and (corner := _free_corner(edges, (label.shape[1], len(label)), taken)):
             left, top = corner
-            taken[top : top + text.height, left : left + text.width] = True
-            image.paste(colour, (left, top, left + text.width, top + text.height))
-            image.paste("black", corner, text)
-    return image
+            place = np.s_[top : top + len(label), left : left + label.shape[1]]
+            canvas[place], taken[place] = label, True
+    return canvas
 
 
 @lru_cache(maxsize=8)
@@ -56,12 +63,12 @@ def _font(size: int) -> Any:
 
 
 @lru_cache(maxsize=256)
-def _lettering(caption: str, size: int) -> Image.Image:
-    """A caption's mask. A video repeats the same few."""
+def _label(caption: str, colour: tuple[int, int, int], size: int) -> Pixels:
+    """A video repeats the same few."""
     text = f" {' '.join(caption.split())[:_LONGEST_CAPTION]} "
-    mask = Image.new("L", (math.ceil(_font(size).getlength(text)), round(size * 1.3)))
-    ImageDraw.Draw(mask).text((0, 0), text, fill=255, font=_font(size))
-    return mask
+    label = Image.new("RGB", (math.ceil(_font(size).getlength(text)), round(size * 1.3)), colour)
+    ImageDraw.Draw(label).text((0, 0), text, fill="black", font=_font(size))
+    return np.asarray(label)
 
 
 def _free_corner(

@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler
 
-from PIL import Image
-
 from darkroast.errors import Error
+from darkroast.images.reading import Pixels, to_image
 
 _QUALITY = 80
 
@@ -30,16 +29,16 @@ class MjpegServer(socketserver.ThreadingTCPServer):
                 where=f"{host}:{port}",
                 hint="choose another port",
             ) from error
-        self._image: Image.Image | None = None
+        self._image: Pixels | None = None
         self._is_closed, self._changed = False, threading.Condition()
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
-    def show(self, image: Image.Image) -> None:
+    def show(self, image: Pixels) -> None:
         with self._changed:
             self._image = image
             self._changed.notify_all()
 
-    def images(self) -> Iterator[Image.Image]:
+    def images(self) -> Iterator[Pixels]:
         shown = None
         while True:
             with self._changed:
@@ -70,7 +69,7 @@ class _Viewer(BaseHTTPRequestHandler):
             self.end_headers()
             for image in self.server.images():
                 jpeg = io.BytesIO()
-                image.copy().save(jpeg, "JPEG", quality=_QUALITY)  # saving alters an image's state
+                to_image(image).save(jpeg, "JPEG", quality=_QUALITY)
                 head = (
                     f"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: {jpeg.tell()}\r\n\r\n"
                 )

@@ -12,8 +12,8 @@ from PIL import Image
 
 from darkroast.errors import Error, require
 from darkroast.graph.core import Array
-from darkroast.images.drawing import draw_boxes
-from darkroast.images.reading import Picture, from_bgr
+from darkroast.images.drawing import with_boxes
+from darkroast.images.reading import Picture, from_bgr, to_image
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,9 +67,7 @@ class Detections:
 
     def draw(self, picture: Picture, *, bgr: bool = False) -> Image.Image:
         """A copy of the picture with the boxes, names and scores on it."""
-        captions = [f"{name} {score:.2f}" for name, score in zip(self.names, self.scores)]
-        picture = from_bgr(picture) if bgr else picture
-        return draw_boxes(picture, self.boxes, self.classes.tolist(), captions)
+        return to_image(annotated(from_bgr(picture) if bgr else picture, self))
 
     def to_supervision(self) -> Any:
         """A `supervision.Detections`, for that library's trackers, counters and annotators."""
@@ -80,6 +78,12 @@ class Detections:
             class_id=self.classes.astype(int),
             data={"class_name": np.array(self.names, str)},
         )
+
+
+def annotated(picture: Picture, found: Detections) -> Array:
+    """What `Detections.draw` gives, as an array."""
+    captions = [f"{name} {score:.2f}" for name, score in zip(found.names, found.scores)]
+    return with_boxes(picture, found.boxes, found.classes.tolist(), captions)
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,8 +10,6 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePath
 from typing import Self
 
-import numpy as np
-
 from darkroast import files
 from darkroast.detection.boxes import from_corners
 from darkroast.errors import warn
@@ -20,7 +18,7 @@ from darkroast.images.reading import pictures_in, to_image
 from darkroast.images.sources import Source
 from darkroast.images.video import Video
 from darkroast.images.video_writing import writing_video
-from darkroast.network.results import Frame
+from darkroast.network.results import Frame, annotated
 from darkroast.network.tables import Tables
 
 
@@ -97,7 +95,7 @@ class Saver:
             def add(frame: Frame) -> None:
                 stem, path = f"{folder}/{frame.index:06d}", None
                 if append:
-                    append(np.asarray(frame.detections.draw(frame.picture)), frame.time or 0)
+                    append(annotated(frame.picture, frame.detections), frame.time or 0)
                 if "dataset" in self._kinds:
                     path = os.path.abspath(self._folder / "images" / f"{stem}.jpg")
                     save_picture(to_image(frame.picture), self._freed(Path(path)))

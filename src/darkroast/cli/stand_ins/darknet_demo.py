@@ -4,13 +4,12 @@ import time
 from argparse import Namespace
 from contextlib import ExitStack, closing
 
-import numpy as np
-
 from darkroast import files
 from darkroast.cli import output
 from darkroast.cli.meter import stopping_cleanly
 from darkroast.cli.stand_ins.darknet_running import NMS, open_project, print_objects
 from darkroast.errors import Error, warn
+from darkroast.network.results import annotated
 
 FLAGS = {
     "thresh": 0.25,
@@ -58,9 +57,9 @@ def demo(arguments: Namespace) -> None:
             )
             previous = now
             if append or server:
-                drawn = found.draw(frame.picture)
+                drawn = annotated(frame.picture, found)
                 if append:
-                    append(np.asarray(drawn), frame.time or 0)
+                    append(drawn, frame.time or 0)
                 if server:
                     server.show(drawn)
             if 0 < arguments.time_limit_sec < now - start:
