@@ -11,7 +11,8 @@ from PIL import Image
 
 import darkroast
 from darkroast.detection.boxes import to_corners
-from darkroast.detection.scoring import EvalImage, rank
+from darkroast.detection.matching import EvalImage
+from darkroast.detection.scoring import rank
 from darkroast.network.network import session_of
 from darkroast.network.pictures import class_count
 from darkroast.projects.reading import read_validation
@@ -29,7 +30,7 @@ def mean_ap(net, labelled, tile=None):
                 found.boxes, found.scores, found.classes, boxes, classes, classes < 0, found.size
             )
         )
-    rankings = rank(images, class_count(session_of(net)), 0.5, voc=False)
+    rankings = rank(images, class_count(session_of(net)), 0.5)
     return np.mean([ranking.average_precision() for ranking in rankings if ranking.truths])
 
 

@@ -55,6 +55,7 @@ def evaluate(
 
     Example: `darkroast eval net.cfg backup/net_final.weights --data obj.data --out scores`
     """
+    from darkroast.darknet.data_file import read_data_file
     from darkroast.evaluation.classifiers import explain_classifier
     from darkroast.evaluation.detectors import THRESHOLD, explain_detector
     from darkroast.network.network import session_of
@@ -64,7 +65,8 @@ def evaluate(
         if not 0 <= value <= 1:
             raise Error(f"{flag} is {value:g}, but must be from 0 to 1", hint="25 % is 0.25")
     for_detectors = {"protocol": protocol != "darknet", "iou": iou != 0.5}
-    inputs, result = [definition, weights, data, *loading.files], None
+    inputs = [definition, weights, data, *loading.files]
+    result: Explained | None
     if data is None:
         note_unused("on a Caffe test net", **for_detectors)
         _prepare_folder(out, inputs)
@@ -76,7 +78,8 @@ def evaluate(
     else:
         note_unused("with --data", iterations=iterations is not None)
         session = session_of(loading.load(definition, weights))
-        dataset = read_validation(data, session)
+        dataset = read_validation(data_file := read_data_file(data), session)
+        inputs += [data_file.names_path, data_file.labels_path, *data_file.needed("valid")]
         output.say(dataset.summary)
         _prepare_folder(out, [*inputs, *(sample.picture for sample in dataset.splits["valid"])])
         if dataset.is_detection:

@@ -75,7 +75,7 @@ class DetectorExplanation(Explanation):
             "detection took their object first. The mAP and the pictures count them as right, "
             "and so does --protocol voc12."
         )
-        return [*filter(None, [self.miscounted and miscount, self._absence()])]
+        return [note for note in (miscount if self.miscounted else None, self._absence()) if note]
 
     def _absence(self) -> str | None:
         aps = [ap for ap, ranking in zip(self.score.ap, self.rankings) if ranking.truths]

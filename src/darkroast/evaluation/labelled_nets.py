@@ -5,6 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from darkroast.caffe.sources import Source
 from darkroast.evaluation.classifiers import (
     TOP,
     Answers,
@@ -63,7 +64,8 @@ class Examiner:
         session, batch_size = self.session, len(self._rows[0][0])
         answers = Answers(*map(np.concatenate, zip(*self._rows)))
         (kept,) = np.nonzero(answers.labels != session.graph.labels[self.label_top].ignored)
-        source = next(s for s in session.definition.sources if self.label_top in s.tops)
+        sources = (s for s in session.definition.sources if isinstance(s, Source))
+        source = next(source for source in sources if self.label_top in source.tops)
         read = lru_cache(maxsize=2)(source.read)
 
         def look_up(row: int) -> Case:

@@ -27,7 +27,7 @@ from darkroast.detection.scoring import (
     mean_of,
     rankings_of,
 )
-from darkroast.errors import one_of
+from darkroast.errors import one_of, warn
 from darkroast.graph.core import Array
 from darkroast.network import pictures
 from darkroast.network.selection import box_heads
@@ -73,7 +73,7 @@ def eval_images(
         turns = None
         if heads:
             boxes, power = from_corners(found.boxes / extent), heads[-1].suppression.distance_power
-            kept = greedy_keep(boxes, found.scores, found.classes, nms, power)
+            kept: Array = greedy_keep(boxes, found.scores, found.classes, nms, power)
             turns, found = (
                 darknet_turns(found.boxes, found.scores, found.classes)[kept],
                 found[kept],
@@ -181,9 +181,12 @@ def mean_of_passes(
     totals: dict[str, Any] = {}
     losses = []
     for outputs, loss in passes:
-        totals = {
-            name: totals.get(name, 0) + array.astype(np.float64) for name, array in outputs.items()
-        }
+        if not losses:
+            totals = {name: np.zeros(array.shape) for name, array in outputs.items()}
+        for name in [name for name in totals if totals[name].shape != outputs[name].shape]:
+            warn(f"the output {name} has no mean, as its shape changes from batch to batch")
+            del totals[name]
+        totals = {name: total + outputs[name] for name, total in totals.items()}
         losses.append(loss)
     means = {name: total / len(losses) for name, total in totals.items()}
     return {name: mean if np.ndim(mean) else float(mean) for name, mean in means.items()}, fmean(

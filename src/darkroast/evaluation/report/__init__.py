@@ -70,9 +70,10 @@ def _of_detector(result: DetectorExplanation, scope: str) -> Iterator[str]:
         findings.append(f'See the {suspects}<a href="#worst">worst pictures</a>.')
     yield _listed([*findings, *(f"<small>{note}</small>" for note in result.caveats())])
     yield beside(tables.costs(result), tables.sizes(result))
+    yield gallery.suspect_labels(result)
     yield beside(plots.precision_recall(result), plots.by_threshold(result))
     yield beside(tables.confusion(result, "background"), tables.classes(result, score.ap))
-    yield gallery.suspect_labels(result)
+    yield beside(tables.confused(result))
     yield gallery.worst_detections(result)
 
 
@@ -109,12 +110,12 @@ def _detector_findings(result: DetectorExplanation) -> Iterator[str]:
             kind, f"{kind.capitalize()} errors"
         )
         yield f'<a href="#costs">{name}</a> cost the most, {cost.map:.3f} mAP. {_REMEDIES[kind]}'
-    if not result.overall.counts.tp:
-        yield "No object was found at any threshold. Check the weights and the class order."
 
 
 def _findings(result: Explanation) -> Iterator[str]:
     best = result.best_counts
+    if not best.tp:
+        yield "Nothing is right at any threshold. Check the weights and the order of the classes."
     if best.f1 >= result.counts.f1 + _WORTH_SAYING:
         yield (
             f'<a href="#thresholds">A threshold of {result.best_threshold:g}</a> raises F1 from '

@@ -78,7 +78,7 @@ def suspect_labels(result: DetectorExplanation) -> str:
             marks.insert(0, _label(result, truth, "unfound"))
             is_alike = pool.truth.classes[truth] == pool.found.classes[found]
             verdict = (
-                "has a label with another box"
+                "is labelled with another box"
                 if is_alike
                 else f"is labelled <b>{text(marks[0].caption)}</b>"
             )
@@ -126,7 +126,8 @@ def _sources(paths: Sequence[str]) -> list[str]:
     """Each path without the folders that all of them share, and whole on pointing at it."""
     folders = zip(*(re.split(r"[\\/]", path)[:-1] for path in paths))
     start = sum(len(names[0]) + 1 for names in takewhile(lambda n: len(set(n)) == 1, folders))
-    return [f'<small title="{escape(path)}">{text(path[start:])}</small>' for path in paths]
+    shown = ("/<wbr>".join(map(text, path[start:].split("/"))) for path in paths)
+    return [f'<small title="{escape(path)}">{name}</small>' for path, name in zip(paths, shown)]
 
 
 def _found(result: DetectorExplanation, index: int, look: str) -> _Mark:
@@ -150,7 +151,7 @@ def _marks(result: DetectorExplanation, picture: int) -> Iterator[_Mark]:
         yield _found(result, index, "false")
     for index in outcome.unfound[pool.truth.pictures[outcome.unfound] == picture]:
         yield _label(result, index, "unfound")
-    for index in np.flatnonzero(pool.difficult & (pool.truth.pictures == picture)):
+    for index in np.flatnonzero(pool.difficult & (pool.truth.pictures == picture)).tolist():
         yield _label(result, index, "ignored")
 
 

@@ -80,7 +80,7 @@ def _plot(lines: Sequence[_Line], axis: str, points: Sequence[tuple[float, float
             f'<text x="{_LEFT - 6}" y="{y + 4}" text-anchor="end">{tick}</text>'
             f'<text x="{x}" y="{bottom + 16}">{tick}</text>'
         )
-    parts.append(f'<text x="{_LEFT + _WIDTH / 2}" y="{bottom + 28}">{axis}</text>')
+    parts.append(f'<text x="{_LEFT + _WIDTH / 2}" y="{bottom + 32}">{axis}</text>')
     legend = []
     for line in lines[::-1]:
         known = ~np.isnan(line.values)
@@ -95,7 +95,7 @@ def _plot(lines: Sequence[_Line], axis: str, points: Sequence[tuple[float, float
         parts.append(f'<circle cx="{x}" cy="{y}" r="5.5"/>')
         legend.insert(0, f"<span>● {name}</span>")
     return (
-        f'<svg viewBox="0 0 {right + 8} {bottom + 34}" text-anchor="middle" role="img" '
+        f'<svg viewBox="0 0 {right + 8} {bottom + 40}" text-anchor="middle" role="img" '
         f'aria-label="Curves against {axis}">{"".join(parts)}</svg>'
         f'<div class="legend">{"".join(legend[::-1])}</div>'
     )
