@@ -1,15 +1,12 @@
 """A comparison as one self-contained page."""
 
-import base64
-import io
 import math
 from html import escape
-from pathlib import Path
-from string import Template
 
 import numpy as np
 from PIL import Image, ImageOps
 
+from darkroast import pages
 from darkroast.graph.core import Array
 from darkroast.graph.dims import describe
 from darkroast.porting.diff import Comparison, Row
@@ -17,6 +14,14 @@ from darkroast.porting.diff import Comparison, Row
 _DECADES = 9
 _WIDTH, _HEIGHT, _MARGIN = 1000, 180, 44
 _MAP_SIDE = 168
+_STYLE = """\
+td.number { white-space: nowrap; }
+tr:target { background: var(--rule); }
+img { width: 84px; height: 84px; object-fit: contain; image-rendering: pixelated; display: block; }
+.ok { color: var(--ok); fill: var(--ok); }
+.differs { color: var(--bad); fill: var(--bad); }
+.inherits { color: var(--warning); fill: var(--warning); }
+"""
 
 
 def status(row: Row) -> str:
@@ -28,14 +33,21 @@ def status(row: Row) -> str:
 
 def render(comparison: Comparison, title: str) -> str:
     rows = [*comparison.inputs, *comparison.layers]
-    return Template(Path(__file__).with_name("report.html").read_text("utf-8")).substitute(
-        title=escape(title),
-        verdict="\n".join(
-            f"<p>{escape(line[0].upper() + line[1:])}</p>" for line in comparison.verdict()
-        ),
-        chart=_chart(rows, comparison.tolerance),
-        rows="\n".join(_row(index, row, comparison) for index, row in enumerate(rows)),
-    )
+    parts = [
+        *(f"<p>{escape(line[0].upper() + line[1:])}</p>" for line in comparison.verdict()),
+        "<h2>Error by depth</h2>",
+        "<small>The largest difference in each layer, relative to its largest value. "
+        "A bar links to its row.</small>",
+        _chart(rows, comparison.tolerance),
+        "<h2>Layers</h2>",
+        "<small>The maps show the channel that differs most. A and B share a scale; "
+        "the difference has its own.</small>",
+        "<table><tr><th>Layer<th>Verdict<th>Largest error<th>Relative<th>Cosine"
+        "<th>A<th>B<th>Difference",
+        *(_row(index, row, comparison) for index, row in enumerate(rows)),
+        "</table>",
+    ]
+    return pages.page(title, _STYLE, "\n".join(parts))
 
 
 def _height(error: float) -> float:
@@ -121,6 +133,4 @@ def _png(values: Array, span: float, name: str) -> str:
     image.thumbnail((_MAP_SIDE, _MAP_SIDE), Image.Resampling.BOX)
     if name == "Difference":
         image = ImageOps.colorize(image, "black", "#ffe9a8", "#d1452e").quantize(64)
-    buffer = io.BytesIO()
-    image.save(buffer, "PNG")
-    return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+    return pages.data_url(image)
