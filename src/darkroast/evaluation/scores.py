@@ -179,7 +179,7 @@ def mean_of_passes(
 ) -> tuple[dict[str, Any], float]:
     """Each output's mean, as a float where it is one number, and the mean loss."""
     totals: dict[str, Any] = {}
-    losses = []
+    losses: list[float] = []
     for outputs, loss in passes:
         if not losses:
             totals = {name: np.zeros(array.shape) for name, array in outputs.items()}
