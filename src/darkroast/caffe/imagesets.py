@@ -112,7 +112,8 @@ def _chunks(records: Iterator[Record]) -> Iterator[list[Record]]:
 
 def _write_lmdb(path: str, records: Iterator[Record]) -> None:
     lmdb = require("lmdb", extra="train", purpose="writing an LMDB")
-    with lmdb.open(path) as database:
+    os.mkdir(path)  # on Windows, lmdb's own mkdir garbles a name that is not ASCII
+    with lmdb.open(path, create=False) as database:
         for chunk in _chunks(records):
             room = sum(2 * len(value) + 8192 for _, value in chunk)
             database.set_mapsize(
