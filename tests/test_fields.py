@@ -331,13 +331,18 @@ def test_no_key_of_a_section_is_ignored(kind):
 
 
 def test_every_argument_of_a_stand_in_is_used():
+    """One that can change nothing here says so with an underscore."""
     unused = []
     for path in Path(darkroast.compat.__file__).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.FunctionDef):
                 names = {n.id for n in ast.walk(node) if isinstance(n, ast.Name)} | {"self"}
                 arguments = (a.arg for a in ast.walk(node.args) if isinstance(a, ast.arg))
-                unused += [f"{node.name}({name})" for name in arguments if name not in names]
+                unused += [
+                    f"{node.name}({name})"
+                    for name in arguments
+                    if name not in names and name[0] != "_"
+                ]
     assert not unused
 
 

@@ -1,14 +1,14 @@
-"""Stand-ins for `cv2.dnn`'s Darknet and Caffe readers (`dnn`) and for pycaffe (`caffe`)."""
+"""Stand-ins for `cv2.dnn` (`dnn`), pycaffe (`caffe`) and `darknet.py` (`darknet`)."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from darkroast.compat import caffe, dnn
+    from darkroast.compat import caffe, darknet, dnn
     from darkroast.compat.caffe.patch import patch_caffe
     from darkroast.compat.dnn.patch import patch_opencv
 
-__all__ = ["caffe", "dnn", "patch_caffe", "patch_opencv"]
+__all__ = ["caffe", "darknet", "dnn", "patch_caffe", "patch_opencv"]
 
 
 def __getattr__(name: str) -> Any:

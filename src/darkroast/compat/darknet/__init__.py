@@ -1,0 +1,108 @@
+"""AlexeyAB's `darknet.py`, without libdarknet."""
+
+from ctypes import POINTER, c_char_p, c_float, c_int, pointer
+from typing import Any
+
+from darkroast.compat.darknet.helpers import (
+    bbox2points,
+    class_colors,
+    classify,
+    decode_detection,
+    detect,
+    detect_image,
+    draw_boxes,
+    load_network,
+    performDetect,
+    print_detections,
+    remove_negatives,
+    remove_negatives_faster,
+)
+from darkroast.compat.darknet.images import (
+    IMAGE,
+    array_to_image,
+    copy_image_from_bytes,
+    letterbox_image,
+    load_image,
+    make_image,
+    rgbgr_image,
+)
+from darkroast.compat.darknet.library import (
+    BOX,
+    DETECTION,
+    DETNUMPAIR,
+    METADATA,
+    do_nms_obj,
+    do_nms_sort,
+    get_network_boxes,
+    load_meta,
+    load_net,
+    load_net_custom,
+    network_height,
+    network_predict,
+    network_predict_batch,
+    network_width,
+    predict_image,
+    predict_image_letterbox,
+    reset_rnn,
+    set_gpu,
+)
+from darkroast.compat.darknet.library import free as _free
+from darkroast.compat.unsupported import unsupported
+
+__all__ = [
+    "BOX",
+    "DETECTION",
+    "DETNUMPAIR",
+    "IMAGE",
+    "METADATA",
+    "POINTER",
+    "array_to_image",
+    "bbox2points",
+    "c_char_p",
+    "c_float",
+    "c_int",
+    "class_colors",
+    "classify",
+    "copy_image_from_bytes",
+    "decode_detection",
+    "detect",
+    "detect_image",
+    "do_nms_obj",
+    "do_nms_sort",
+    "draw_boxes",
+    "free_batch_detections",
+    "free_detections",
+    "free_image",
+    "free_network_ptr",
+    "free_ptrs",
+    "get_network_boxes",
+    "letterbox_image",
+    "load_image",
+    "load_meta",
+    "load_net",
+    "load_net_custom",
+    "load_network",
+    "make_image",
+    "network_height",
+    "network_predict",
+    "network_predict_batch",
+    "network_width",
+    "performDetect",
+    "pointer",
+    "predict",
+    "predict_image",
+    "predict_image_letterbox",
+    "print_detections",
+    "remove_negatives",
+    "remove_negatives_faster",
+    "reset_rnn",
+    "rgbgr_image",
+    "set_gpu",
+]
+
+predict = network_predict
+free_batch_detections = free_detections = free_image = free_network_ptr = free_ptrs = _free
+
+
+def __getattr__(name: str) -> Any:
+    raise unsupported("darknet", name, __all__, {"lib": "its functions are in this module"})
