@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from darkroast.engines import EngineOptions, Runner, native
 from darkroast.engines.providers import PROVIDERS
-from darkroast.errors import Error, one_of, require_torch
+from darkroast.errors import Error, one_of, require_torch, warn
 from darkroast.graph.core import TORCH_ONLY, Graph
 from darkroast.graph.weights import Weights
 from darkroast.passes.structure import drop_gradients
@@ -103,6 +103,9 @@ def prepare(
         from darkroast.engines.openvino import compile_openvino
 
         return "openvino", compile_openvino(graph, weights, options)
+    if options.engine == "openvino":
+        node = next(node for node in graph.nodes if node.op in _NOT_FOR_OPENVINO)
+        warn(f"OpenVINO would get {graph.describe(node)} wrong, so ONNX Runtime runs the network")
     from darkroast.engines.onnxruntime import compile_onnxruntime
 
     return "onnxruntime", compile_onnxruntime(graph, weights, options, cached=cache)

@@ -23,6 +23,8 @@ class Weights:
 
     def __init__(self, seed: int | None = None) -> None:
         self.seed = int.from_bytes(os.urandom(4)) if seed is None else seed
+        if self.seed < 0:  # NumPy's generators take none that is negative
+            self.seed %= 2**64
         self.params: dict[str, Param] = {}
         self.version = 0  # rises with every change, so that no engine runs stale values
         self.mirror: Mirror | None = None
