@@ -263,3 +263,18 @@ def test_every_net_that_caffe_or_opencv_loads_builds(real):
                 int(row["parameters"]),
                 row["last_output_shape"],
             ), path
+
+
+@pytest.mark.parametrize("name", DETECTORS)
+def test_a_zoo_name_gives_the_recorded_detections(real, name, monkeypatch):
+    model = Published(real, name)
+    monkeypatch.setenv("DARKROAST_ZOO", str(model.folder))
+    for photo, expected in model.meta["photos"]["results"].items():
+        (entry,) = run("detect", f"zoo:{name}", model.images / photo, "--json").json
+        found = [(one["name"], one["score"]) for one in entry["detections"] if one["score"] > 0.26]
+        wanted = sorted(expected, key=lambda one: -one["confidence"])[: len(found)]
+        assert len(found) >= sum(one["confidence"] > 0.27 for one in expected)
+        assert sorted(found) == [
+            (label, pytest.approx(score, abs=0.01))
+            for label, score in sorted((one["name"], one["confidence"]) for one in wanted)
+        ]

@@ -141,3 +141,9 @@ def test_offline_the_error_names_the_files_and_the_variable(server, monkeypatch)
     message = str(caught.value)
     assert all(word in message for word in ("toy.cfg", "toy.weights", "toy.names", "DARKROAST_ZOO"))
     assert "secret" not in message
+
+
+def test_a_name_stands_for_both_files_in_a_command(server):
+    done = run("detect", "--threshold", 0.3, "zoo:toy", picture("a.png"), "--json")
+    assert {one["name"] for one in done.json[0]["detections"]} == {"cat", "dog"}
+    assert "downloading toy.weights" in done.err
