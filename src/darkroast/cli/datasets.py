@@ -1,4 +1,4 @@
-"""`new`, `check` and `anchors`."""
+"""`check` and `anchors`."""
 
 import os
 from typing import Annotated
@@ -8,54 +8,6 @@ from typer import Argument, Option
 from darkroast.cli import output
 from darkroast.cli.options import DataOption, JsonFlag
 from darkroast.errors import Error
-
-
-def new(
-    stock: Annotated[str, Argument(help="The cfg to start from.", show_default=False)],
-    target: Annotated[
-        str | None,
-        Argument(help="The cfg to write. Without it, the text is printed.", show_default=False),
-    ] = None,
-    data: DataOption = None,
-    classes: Annotated[int | None, Option(help="The class count, in place of --data.")] = None,
-    max_batches: Annotated[
-        int | None, Option(help="The default is 2000 for each class, and at least 6000.", min=1)
-    ] = None,
-    out: Annotated[
-        str | None, Option(metavar="FILE", help="Another way to name the cfg to write.")
-    ] = None,
-) -> None:
-    """Derive a cfg for your dataset from a stock one, keeping its comments and layout.
-
-    Example: `darkroast new yolov4-tiny.cfg pets.cfg --data obj.data`
-    """
-    from darkroast import files
-    from darkroast.darknet.data_file import read_data_file
-    from darkroast.network.loading import read_definition
-    from darkroast.projects.derive import derive
-    from darkroast.projects.reading import read_dataset
-
-    pictures, target = 0, target or out
-    if data:
-        dataset = read_dataset(read_data_file(data), None, ["train"], open_pictures=False)
-        output.say(dataset.summary)
-        classes, pictures = classes or len(dataset.names), len(dataset.splits["train"])
-    if classes is None:
-        raise Error("the class count is not known", hint="pass --data or --classes")
-    if target and os.path.exists(target):
-        raise Error("exists already", where=target, hint="choose a new name, or delete it first")
-    text, changes = derive(
-        read_definition(stock), stock, classes, pictures=pictures, max_batches=max_batches
-    )
-    if target:
-        files.write_text(target, text)
-    else:
-        output.result(text.removesuffix("\n"))
-    for change in changes:
-        output.say(
-            f"line {change.section.place_of(change.key).line}: {change.section.title}{change.key} "
-            f"= {change.value or '(removed)'}"
-        )
 
 
 def _sort_files(paths: list[str], data: str | None) -> tuple[str | None, str]:

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
@@ -14,9 +14,9 @@ _SECONDS_BETWEEN_LINES = 5
 
 
 @contextmanager
-def showing_progress(start: int, end: int, display: int) -> Iterator[events.Listener]:
+def showing_progress(start: int, end: Callable[[], int], display: int) -> Iterator[events.Listener]:
     """`display` is the iterations between plain lines; at 1 or less, they come every few
-    seconds.
+    seconds. `end` gives the last iteration, which moves in a run that is fitted to a time.
     """
     if not sys.stderr.isatty():
         yield _Lines(start, end, display)
@@ -33,12 +33,13 @@ def showing_progress(start: int, end: int, display: int) -> Iterator[events.List
     with progress.Progress(
         *columns, console=Console(stderr=True), refresh_per_second=4, expand=True
     ) as bar:
-        task = bar.add_task("", total=end, completed=start)
+        task = bar.add_task("", total=end(), completed=start)
 
         def listen(event: events.Event) -> None:
             _mention(event)
             if isinstance(event, events.Updated):
-                bar.update(task, completed=event.iteration + 1, description=_status(event))
+                done = event.iteration + 1
+                bar.update(task, completed=done, total=end(), description=_status(event))
 
         yield listen
 
@@ -64,18 +65,18 @@ def _mention(event: events.Event) -> None:
 
 
 class _Lines:
-    def __init__(self, start: int, end: int, display: int) -> None:
+    def __init__(self, start: int, end: Callable[[], int], display: int) -> None:
         self._start, self._end, self._display = start, end, display
         self._began, self._next_line = time.monotonic(), 0.0
 
     def __call__(self, event: events.Event) -> None:
         if isinstance(event, events.Updated):
-            now, done = time.monotonic(), event.iteration + 1
+            now, done, end = time.monotonic(), event.iteration + 1, self._end()
             is_due = done % self._display == 0 if self._display > 1 else now >= self._next_line
-            if is_due or done == self._end:
+            if is_due or done == end:
                 self._next_line = now + _SECONDS_BETWEEN_LINES
                 left = timedelta(
-                    seconds=round((now - self._began) / (done - self._start) * (self._end - done))
+                    seconds=round((now - self._began) / (done - self._start) * (end - done))
                 )
-                output.say(f"iteration {done}/{self._end}  {_status(event)}  {left} left")
+                output.say(f"iteration {done}/{end}  {_status(event)}  {left} left")
         _mention(event)

@@ -16,6 +16,7 @@ from darkroast.cli.options import (
     ThreadsOption,
     split_commas,
 )
+from darkroast.cli.overrides import BatchOption, RateOption, SizeOption, checked_rate, size_of
 from darkroast.errors import require_torch
 
 if TYPE_CHECKING:
@@ -55,6 +56,12 @@ def train(
     test_interval: Annotated[
         int | None, Option(help="The iterations between tests; 0 for none.", min=0)
     ] = None,
+    batch: BatchOption = None,
+    size: SizeOption = None,
+    rate: RateOption = None,
+    iterations: Annotated[
+        int | None, Option(help="The run's length. The schedule is stretched to it.", min=1)
+    ] = None,
     tensorboard: Annotated[
         bool, Option("--tensorboard", help="Also write TensorBoard's events.")
     ] = False,
@@ -71,10 +78,12 @@ def train(
 
     Example: `darkroast train net.cfg --data obj.data --weights yolov4-tiny.conv.29`
     """
+    from darkroast.projects.derive import Overrides
     from darkroast.training.devices import launch_on
-    from darkroast.training.solver import Solver
+    from darkroast.training.request import Request
+    from darkroast.training.solver import open_solver
 
-    solver = Solver(
+    request = Request(
         definition,
         data=data,
         weights=[
@@ -95,7 +104,9 @@ def train(
         level=level,
         stages=split_commas(stages),
         allow_python=allow_python,
+        overrides=Overrides(batch, size_of(size), checked_rate(rate), iterations),
     )
+    solver = open_solver(request)
     if resume is not None:
         found = solver.restore(None if resume == LATEST else resume)
         if output.is_leader():
@@ -128,7 +139,7 @@ def _solve(solver: "Solver", *, tensorboard: bool = False) -> None:
 
     with (
         recording(run.snapshots.folder, solver.iteration, tensorboard=tensorboard) as records,
-        showing_progress(solver.iteration, settings.max_iter, settings.display) as progress,
+        showing_progress(solver.iteration, lambda: settings.max_iter, settings.display) as progress,
     ):
         run.loop.listeners += [records, progress, note_files]
         solver.solve()

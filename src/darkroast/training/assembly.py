@@ -13,7 +13,9 @@ from darkroast.caffe.solver_file import SolverFile
 from darkroast.caffe.text import is_solver
 from darkroast.darknet.data_file import DataFile, read_data_file
 from darkroast.darknet.definition import DarknetDefinition, looks_like_cfg
+from darkroast.data.dataset import Dataset
 from darkroast.data.shard import Shard
+from darkroast.data.splitting import with_split
 from darkroast.engines import EngineOptions
 from darkroast.engines.choice import checked
 from darkroast.engines.pytorch.devices import find_device, use_threads
@@ -23,6 +25,7 @@ from darkroast.graph.weights import Weights
 from darkroast.network.definition import Definition
 from darkroast.network.loading import read_definition
 from darkroast.network.session import Session
+from darkroast.projects.derive import Overrides, overridden
 from darkroast.projects.reading import read_training
 from darkroast.solver.loop import Loop
 from darkroast.solver.optimiser import Optimiser
@@ -52,6 +55,8 @@ def assemble(request: Request) -> Run:
     path = os.fspath(zoo.definition_file(request.definition))
     text = read_definition(path)
     solver = None if looks_like_cfg(text) else _read_solver(text, path, request.rule)
+    if solver:
+        _override(solver, request.overrides)
     options = checked(
         EngineOptions("torch", _choose_device(request.device, solver), request.threads)
     )
@@ -71,7 +76,8 @@ def assemble(request: Request) -> Run:
         text, path = read_definition(solver.net_path), solver.net_path
     given = request.data
     given = read_data_file(given) if isinstance(given, str | os.PathLike) else given
-    data_file, batches = (given, None) if isinstance(given, DataFile) else (None, given)
+    data_file = given if isinstance(given, DataFile) else None
+    overrides = request.overrides
 
     def open_session(definition: Definition) -> Session:
         session = Session(definition, weights, options)
@@ -80,20 +86,28 @@ def assemble(request: Request) -> Run:
 
     job: Job
     if looks_like_cfg(text):
+        if overrides != Overrides():
+            text = overridden(text, path, overrides)
         session = open_session(
             DarknetDefinition.choose(text, path, request.dialect, starts[0] if starts else None)
         )
         job, settings = _darknet_job(session, solver, given, request, precision)
     else:
         assert solver
-        if data_file:
+        if overrides.batch or overrides.size:
+            raise Error(
+                "a Caffe net's data layers set its batch and its size",
+                where=path,
+                hint="change batch_size and crop_size there, and leave --batch and --size out",
+            )
+        if isinstance(given, DataFile | Dataset):
             raise Error(
                 "a Caffe net reads its own data layers, not a data file",
                 where=path,
                 hint="leave --data out",
             )
         choice, settings = solver.training_net(request.level, request.stages), solver.settings
-        python, must_read = request.allow_python, batches is None
+        python, must_read = request.allow_python, given is None
         session = open_session(
             CaffeDefinition(choice.net, choice.state, allow_python=python, must_read=must_read)
         )
@@ -101,7 +115,7 @@ def assemble(request: Request) -> Run:
             session,
             settings,
             _test_nets(solver, choice.net, session, request),
-            batches,
+            given,
             precision=precision,
         )
     _warn_of_unused(request, job, bool(starts))
@@ -148,7 +162,7 @@ def _warn_of_unused(request: Request, job: Job, has_weights: bool) -> None:
     """Not an error, since scripts pass the same options for any net."""
     is_cfg, reads_pictures = (
         isinstance(job, DarknetJob),
-        isinstance(request.data, str | os.PathLike | DataFile),
+        isinstance(request.data, str | os.PathLike | DataFile | Dataset),
     )
     for name, is_unused, reason in (
         ("level", request.level and is_cfg, "on a Darknet cfg"),
@@ -174,6 +188,18 @@ def _read_solver(text: str, path: str, rule: str | None) -> SolverFile:
             hint="a Caffe net trains through a solver.prototxt that names it with net:",
         )
     return SolverFile(text, path, RULES, rule=rule)
+
+
+def _override(solver: SolverFile, overrides: Overrides) -> None:
+    """Other iterations stretch the whole schedule, as they do a cfg's."""
+    message = solver.message
+    if overrides.rate:
+        message.base_lr = overrides.rate
+    if total := overrides.iterations:
+        ratio, message.max_iter = total / (message.max_iter or total), total
+        message.stepsize = max(round(message.stepsize * ratio), 1)
+        message.stepvalue[:] = [round(at * ratio) for at in message.stepvalue]
+    solver.settings = replace(solver.settings, schedule=solver.schedule(), max_iter=message.max_iter)
 
 
 def _choose_device(wanted: str | None, solver: SolverFile | None) -> str:
@@ -209,7 +235,7 @@ def _choose_precision(request: Request, device: torch.device) -> str:
 def _darknet_job(
     session: Session,
     solver: SolverFile | None,
-    given: DataFile | Iterable[Any] | None,
+    given: DataFile | Dataset | Iterable[Any] | None,
     request: Request,
     precision: str,
 ) -> tuple[Job, Settings]:
@@ -223,6 +249,10 @@ def _darknet_job(
             solver.settings, iter_size=passes, closing_pass=False, test_after_train=True
         )
     dataset = read_training(data_file, session) if data_file else None
+    if dataset and request.test_interval:  # tests were asked for, so they need pictures
+        dataset = with_split(dataset, 0)  # the same in a resumed run, whatever its seed
+    if isinstance(given, Dataset):
+        session.pictures.names = given.names
     if dataset and "valid" in dataset.splits and not solver:
         epoch = len(dataset.splits["train"]) / (
             definition.rows_per_pass * settings.iter_size * session.shard.world

@@ -1,5 +1,6 @@
 """Darknet's `ema_alpha`: a moving average of the convolutions over the second half of training."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
@@ -23,6 +24,13 @@ class Average:
             settings.max_iter - _SETTLING,
         )
         self.values: dict[str, Tensor] = {}
+
+    def keep_from(self, iteration: int | None) -> None:
+        """For a run whose length is not known: average from then to its end, or not yet."""
+        self._start, self._end = sys.maxsize if iteration is None else iteration, 0
+
+    def adopt(self) -> None:
+        self._copy_in(self.values)
 
     @torch.no_grad()
     def __call__(self, event: events.Event) -> None:

@@ -1,11 +1,13 @@
 """What the caller asks of a training run. Free of PyTorch."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from darkroast import files
 from darkroast.darknet.data_file import DataFile
+from darkroast.data.dataset import Dataset
+from darkroast.projects.derive import Overrides
 
 
 @dataclass(frozen=True)
@@ -13,7 +15,7 @@ class Request:
     """`Solver` documents the fields."""
 
     definition: files.PathLike
-    data: files.PathLike | DataFile | Iterable[Any] | None = None
+    data: files.PathLike | DataFile | Dataset | Iterable[Any] | None = None
     weights: Sequence[files.PathLike] = ()
     out: files.PathLike | None = None
     seed: int | None = None
@@ -29,3 +31,4 @@ class Request:
     allow_python: bool = False
     precision: str | None = None
     rule: str | None = None  # replaces a solver file's type, as pycaffe's solver classes do
+    overrides: Overrides = field(default_factory=Overrides)

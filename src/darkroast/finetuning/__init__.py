@@ -1,0 +1,1 @@
+"""From a stock model and labelled data to a model of that data, within a budget."""

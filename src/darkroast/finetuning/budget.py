@@ -1,0 +1,120 @@
+"""How long a run may take, and where it stands. Free of PyTorch."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from darkroast.errors import Error
+from darkroast.solver.schedules import Schedule
+
+_DEFAULT_MINUTES, _DEFAULT_EPOCHS, _LEAST_DEFAULT_ITERATIONS = 15, 100, 300
+_WARMUP_SHARE = 0.1  # at most
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A run ends at whichever it reaches first."""
+
+    minutes: float | None = None
+    iterations: int | None = None
+
+    @classmethod
+    def asked(cls, minutes: float | None, iterations: int | None) -> "Budget | None":
+        if minutes is not None and iterations is not None:
+            raise Error("both --minutes and --iterations were given", hint="give one of them")
+        if minutes is not None and not 0 < minutes < math.inf:
+            raise Error(f"--minutes is {minutes:g}, but needs a number above 0")
+        return None if minutes is None and iterations is None else cls(minutes, iterations)
+
+    @classmethod
+    def usual(cls, pictures: int, batch: int) -> "Budget":
+        iterations = max(_DEFAULT_EPOCHS * pictures // batch, _LEAST_DEFAULT_ITERATIONS)
+        return cls(_DEFAULT_MINUTES, iterations)
+
+    def expected_iterations(self, seconds_each: float) -> int:
+        if self.minutes is None:
+            return self.iterations or 0
+        in_time = math.ceil(60 * self.minutes / seconds_each)
+        return min(in_time, self.iterations or in_time)
+
+    def __str__(self) -> str:
+        limits = [f"{self.minutes:g} minutes"] if self.minutes else []
+        limits += [] if self.iterations is None else [f"{self.iterations} iterations"]
+        return " or ".join(limits) + ", whichever ends first" * (len(limits) > 1)
+
+
+@dataclass
+class Progress:
+    """What a stopped run must remember, beside its snapshot."""
+
+    seconds: float = 0.0  # that the command has taken, over all its starts
+    timed_share: float = 0.0  # of the time for training that has gone
+    rate_factor: float = 1.0  # lowered by each rollback
+    rollbacks: int = 0
+    first_loss: float = 0.0
+    tested_at: int = 0
+    is_finished: bool = False
+
+
+class Pace:
+    """Turns a budget into the iteration at which the run is now expected to end."""
+
+    def __init__(
+        self,
+        budget: Budget,
+        progress: Progress,
+        began: float,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        """`began` is the clock's reading when the command started."""
+        self.budget, self.progress, self._clock = budget, progress, clock
+        self._origin = began - progress.seconds
+        self.reserve = 0.0  # the seconds that the work after training will need
+        self.horizon = max(budget.iterations or 0, 1)
+        self.is_last = False
+        self._previous: float | None = None
+
+    def seconds(self) -> float:
+        return self._clock() - self._origin
+
+    def begin(self, iteration: int) -> None:
+        """Plan the update that follows `iteration` ones.
+
+        It takes its part of the time that is left, so a change in the machine's speed bends the
+        schedule, and never makes it jump back.
+        """
+        progress, budget = self.progress, self.budget
+        progress.seconds = now = self.seconds()
+        horizon = math.inf if budget.iterations is None else budget.iterations
+        if budget.minutes is not None:
+            previous, self._previous = now if self._previous is None else self._previous, now
+            left = 60 * budget.minutes - self.reserve - previous
+            taken = 1 if now - previous >= left else (now - previous) / left
+            progress.timed_share += (1 - progress.timed_share) * taken
+            if progress.timed_share:
+                horizon = min(horizon, math.ceil(iteration / progress.timed_share) + 1)
+        self.horizon = max(int(min(horizon, 2**31)), iteration + 1)
+        self.is_last = self.horizon == iteration + 1
+
+    def share(self, iteration: int) -> float:
+        return iteration / self.horizon
+
+    def fitted(self, schedule: Schedule) -> Schedule:
+        """The schedule for a run that ends where this one is expected to."""
+        return replace(
+            schedule,
+            base=schedule.base * self.progress.rate_factor,
+            horizon=self.horizon,
+            warmup=min(schedule.warmup, int(_WARMUP_SHARE * self.horizon)),
+        )
+
+
+@dataclass(frozen=True)
+class PacedSchedule(Schedule):
+    """It follows a pace, while the settings that hold it, and a GPU's captured update, stay."""
+
+    current: Callable[[], Schedule] = field(default=Schedule)
+
+    def __call__(self, completed: int) -> float:
+        return self.current()(completed)

@@ -1,0 +1,134 @@
+"""The choices of a fine-tune that do not depend on the model's format."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from darkroast.data.dataset import Dataset
+from darkroast.data.decoding import free_memory
+from darkroast.graph.core import Array, Graph
+from darkroast.images.fitting import Size
+from darkroast.network.session import Session
+
+_SMALL_OBJECT = 24  # input pixels that the smallest tenth of the objects should span
+_LEAST_SIDE, _MOST_SIDE = 256, {"cpu": 512, "gpu": 832}
+_BATCH = {"cpu": 8, "gpu": 16}
+# Adam moves each weight by about the rate, so the rate is a share of a typical weight.
+_DETECTOR_RATE, _CLASSIFIER_RATE, _MOST_RATE = 0.0125, 0.006, 0.004
+_KNOWN_RATE = 0.1  # of that, when the model already knows the classes
+# Rough speeds of training, for one core or one GPU: forward FLOPs, and layers' values, a second.
+_SPEEDS = {"cpu": (2e10, 1.5e8), "gpu": (3e12, 2e10)}
+_GPU_STEP_SECONDS = 0.02
+_BYTES_PER_VALUE = 16  # of a layer's output, with what the backward pass keeps of it
+_SIDED = re.compile(r"left|right|clockwise", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the user has chosen. The recipe chooses the rest."""
+
+    batch: int | None = None
+    size: Size | None = None
+    rate: float | None = None
+    flip: bool | None = None
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a model is to be prepared for."""
+
+    dataset: Dataset
+    known: Sequence[int | None]  # each class's number in the stock model
+    choices: Choices
+    device: torch.device
+    seed: int
+
+    @property
+    def _kind(self) -> str:
+        return "cpu" if self.device.type == "cpu" else "gpu"
+
+    @property
+    def batch(self) -> int:
+        return self.choices.batch or _BATCH[self._kind]
+
+    @property
+    def known_share(self) -> float:
+        """Of the classes in use, those that the stock model was trained on."""
+        used = np.flatnonzero(self.dataset.class_counts("train"))
+        return sum(self.known[label] is not None for label in used) / max(len(used), 1)
+
+    @property
+    def flips(self) -> bool:
+        """A mirror turns left into right, and most letters and digits into nothing."""
+        names = self.dataset.names
+        if self.choices.flip is not None:
+            return self.choices.flip
+        is_unnamed = list(names) == [str(n) for n in range(len(names))] and len(names) != 10
+        signs = sum(len(name) == 1 or any(map(str.isdigit, name)) for name in names)
+        return is_unnamed or not (any(map(_SIDED.search, names)) or signs > max(len(names) / 2, 3))
+
+    def rate(self, stock: Session, loaded: Sequence[str]) -> float:
+        """`loaded` are the parameters that the stock weights hold."""
+        if self.choices.rate:
+            return self.choices.rate
+        keys = [key for key in loaded if stock.graph.params[key].role == "weights"]
+        typical = np.median([np.sqrt(np.square(stock.weights[key]).mean()) for key in keys] or 0.1)
+        share = _DETECTOR_RATE if self.dataset.is_detection else _CLASSIFIER_RATE
+        rate = min(share * float(typical), _MOST_RATE) * _KNOWN_RATE ** (self.known_share**2)
+        return float(f"{rate:.2g}")
+
+    def detector_size(self, stock: Size, stride: int, step: int) -> Size:
+        """The pictures' usual shape, just large enough for the small objects.
+
+        `stride` is the finest head's, and the sides are multiples of `step`.
+        """
+        samples = [sample for sample in self.dataset.splits["train"] if len(sample.boxes)]
+        shapes = np.array([sample.size for sample in samples], np.float64)
+        boxes = np.concatenate([sample.boxes for sample in samples])
+        # Each class counts the same in mAP, so it does here, unless it has only a few boxes.
+        counts = self.dataset.class_counts("train").clip(10)
+        spans, weights = np.sqrt(boxes[:, 2] * boxes[:, 3]), 1 / counts[boxes[:, 4].astype(int)]
+        small = max(_SMALL_OBJECT, 1.25 * stride)
+        needed = max(
+            small / _quantile(spans, weights, 0.1), 1.75 * small / _quantile(spans, weights, 0.5)
+        )
+        own = math.sqrt(stock[0] * stock[1])
+        least = own if self._kind == "gpu" or self.known_share > 0.5 else min(own, _LEAST_SIDE)
+        most = min(max(own, _MOST_SIDE[self._kind]), np.median(np.sqrt(shapes.prod(1))))
+        side = max(min(needed, most), least)
+        stretch = math.sqrt(np.clip(np.median(shapes[:, 0] / shapes[:, 1]), 0.25, 4))
+        width, height = (max(round(side * k / step), 1) * step for k in (stretch, 1 / stretch))
+        return width, height
+
+    def passes(self, graph: Graph) -> int:
+        """The parts to cut a batch into, so that each fits in memory."""
+        is_cuda = self.device.type == "cuda"
+        free = torch.cuda.mem_get_info(self.device)[0] if is_cuda else free_memory()
+        rows = max(free / 2 / (_BYTES_PER_VALUE * _values(graph)), 1)
+        return next(
+            n for n in range(1, self.batch + 1) if not self.batch % n and self.batch / n <= rows
+        )
+
+    def seconds_per_iteration(self, graph: Graph) -> float:
+        """A guess, for the choices that must be made before the run can be timed."""
+        flops, values = _SPEEDS[self._kind]
+        seconds = self.batch * (
+            sum(map(graph.flops, graph.nodes)) / flops + _values(graph) / values
+        )
+        if self._kind == "gpu":
+            return seconds + _GPU_STEP_SECONDS
+        return float(seconds / torch.get_num_threads() ** 0.7)
+
+
+def _values(graph: Graph) -> int:
+    ports = (port for layer in graph.layers for port in layer.outputs)
+    return sum(math.prod(graph.shape(port.value)) for port in ports)
+
+
+def _quantile(values: Array, weights: Array, share: float) -> float:
+    order = np.argsort(values)
+    return float(values[order][np.searchsorted(weights[order].cumsum(), share * weights.sum())])
