@@ -46,10 +46,9 @@ def forward():
         traced = net.trace(np.load(job["input"]))
         # Peers that run an export stop at the heads' inputs, and so does OpenCV, to be checked.
         logits = [str(int(head) - 1) for head in net.outputs] if net.dialect else []
-        references = [
-            traced[key]
-            for key in (*logits, *(net.outputs if net.dialect else [net.layers[-1].name]))
-        ]
+        # A Caffe net's outputs are tops, which need not have their layers' names.
+        plain = darkroast.load(job["definition"], job["weights"], optimize="none")
+        references = [*map(traced.get, logits), *plain.forward(np.load(job["input"])).values()]
         job |= {
             "onnx": str(scratch / "net.onnx"),
             "opencv_outputs": [f"conv_{key}" for key in logits],

@@ -20,6 +20,8 @@ NETS = {
     "googlenet": ("bvlc_googlenet/deploy.prototxt", 224),
     "resnet50": ("ResNet-50-deploy.prototxt", 224),
     "vgg16": ("deploy_vgg16*.prototxt", 224),
+    "mobilenet-v2": ("mobilenet_v2_deploy.prototxt", 224),
+    "mobilenet-ssd": ("MobileNetSSD_deploy.prototxt", 300),
 }
 
 
@@ -41,6 +43,9 @@ def prepare(folder, scratch, name, batch=1):
         "subdivisions=1",
         re.sub(r"(?m)^batch *=.*", f"batch={batch}", text),
     )
+    # Not every peer has SSD's priors and NMS, so all stop at its boxes' offsets and scores.
+    layers = re.split(r"(?m)^(?=layer ?{)", text)
+    text = "".join(x for x in layers if not re.search("priorbox|DetectionOutput", x))
     (definition := scratch / f"net{source.suffix}").write_text(text.replace("dim: 10 ", "dim: 1 "))
     net, random = darkroast.load(definition), np.random.default_rng(0)
     session = session_of(net)

@@ -368,6 +368,10 @@ class Code:
             yield (current := index.value)
             index.value = current + step
 
+    def keep_order(self) -> None:
+        """No instruction. Without it LLVM gathers neighbouring loads early, and spills them."""
+        self.builder.fence("seq_cst", "singlethread")
+
     def pause(self) -> None:
         self.target.architecture.pause(self.intrinsic)
 

@@ -1,5 +1,6 @@
 """Direct convolution, which reads its windows where they lie."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -9,7 +10,7 @@ from darkroast.engines.native.arguments import NHWC, Axis, Struct
 from darkroast.engines.native.code import Code, Floats, Int, Words
 from darkroast.engines.native.kernels import gemm
 from darkroast.engines.native.kernels.epilogue import Output
-from darkroast.engines.native.kernels.gemm import Panels, Prefetcher, row_groups
+from darkroast.engines.native.kernels.gemm import Pace, Panels, Prefetcher, row_groups
 from darkroast.engines.native.kernels.operations import Convolution, ConvWeights
 from darkroast.engines.native.plan import Plan, ceil_div, round_up
 from darkroast.graph.windows import Window
@@ -43,22 +44,25 @@ def convolve(plan: Plan, convolution: Convolution) -> None:
         span = plan.grain(count * blocks, least=ceil_div(_LEAST_WORK, block * panel_size))
         span = ceil_div(count, ceil_div(count, span))
 
-    lead = ceil_div(4 * width, ceil_div(pixels // blocks, tile.rows))
+    largest = ceil_div(pixels, blocks) + tile.rows
+    distance = 2 * tile.rows if is_small else largest - tile.rows
+    pace = gemm.pace(plan, 4 * width, ceil_div(pixels // blocks, tile.rows))
     is_flat = all(window == Window(1) for window in convolution.windows)
     taps = {"windows": convolution.windows, "zeros": plan.zeros(inputs)}
     plan.add(
         _convolve,
         blocks * ceil_div(count, span),
-        0 if is_flat else 2 * _TABLE * (ceil_div(pixels, blocks) + 2 * tile.rows),
+        0 if is_flat else 2 * _TABLE * (largest + distance),
         source=convolution.source,
         taps=None if is_flat else taps,
         panels=gemm.panels(plan, filters, tile, pixels),
         output=convolution.epilogue,
         division={"pixels": pixels, "blocks": blocks, "span": span * width},
         inputs=inputs,
-        group_outputs=round_up(outputs // groups, width),
-        lead=lead,
-        lines=0 if is_small else min(ceil_div(lead, plan.target.line), 2),
+        group_outputs=outputs // groups if groups > 1 else None,
+        weights_ahead=None if is_small else pace,
+        distance=distance,
+        share=round_up(ceil_div(inputs, span), plan.target.line) if groups == 1 else 0,
     )
 
 
@@ -104,6 +108,19 @@ class _Taps(Struct):
                 for position, number in enumerate([(row + x) * source.pitch, y, x]):
                     code.scratch.cast(Words)[(pixel - first) * _TABLE + position] = number
 
+    def prefetch(self, code: Code, source: NHWC, origin: Floats, indices: Sequence[Int]) -> None:
+        """The last taps of these windows, which the windows before them did not reach."""
+        rows, columns = self.windows
+        for row in code.range(rows.size, start=(rows.size - rows.stride).at_least(0)):
+            for column in code.range(
+                columns.size, start=(columns.size - columns.stride).at_least(0)
+            ):
+                pixel = row * rows.dilation * source.width + column * columns.dilation
+                for index in indices:
+                    (
+                        origin + pixel * source.pitch + code.scratch.cast(Words)[index * _TABLE]
+                    ).prefetch()
+
     def each(
         self, code: Code, source: NHWC, origin: Floats, indices: Sequence[Int]
     ) -> Iterator[tuple[Int, list[Floats]]]:
@@ -132,31 +149,55 @@ def _convolve(
     output: Output,
     division: _Division,
     inputs: Int,
-    group_outputs: Int,
-    lead: Int,
-    lines: int,
+    group_outputs: Int | None,
+    weights_ahead: Pace | None,
+    distance: Int,
+    share: Int,
 ) -> None:
-    target, width = output.target, panels.width
+    """Many weights stream from memory, so each panel meets all the pixels while the next is fetched.
+
+    With few, each group of pixels meets all the panels. Either way, each tile fetches a `share` of
+    the inputs of the pixels that are `distance` ahead, and where its successor will be stored.
+    """
+    target, width, line = output.target, panels.width, code.target.line
     spans = (target.channels + division.span - 1) // division.span
     first, end = division.pixels_of(code.task // spans, panels.rows)
-    if taps:
-        taps.locate(code, source, target, first, end)
     lowest = code.task % spans * division.span
     highest = (lowest + division.span).at_most(target.channels)
-    for channel in code.range(highest, start=lowest, step=width):
-        ahead = Prefetcher(panels.at(channel + width), lead, lines)
-        origin = source.at(0, channel // group_outputs * inputs)
-        for top, height in row_groups(code, first, end, panels.rows):
-            sums = panels.start(height, channel)
-            for operand in (*output.tensors, target):
-                for i in range(height):
-                    for at in range(width, 2 * width, code.target.line):
-                        operand.at(top + i, channel + at).prefetch()
+    if taps:
+        taps.locate(code, source, target, first, end + distance)
+
+    def tile(top: Int, height: int, channel: Int, ahead: Prefetcher | None) -> None:
+        origin = source.at(0, channel // group_outputs * inputs if group_outputs else 0)
+        successor = (top, channel + width) if ahead else (top + height, channel)
+        for operand, i in itertools.product((*output.tensors, target), range(height)):
+            for at in range(0, width, line):
+                (operand.at(*successor) + operand.pitch * i + at).prefetch()
+        part, indices = (
+            (channel - lowest) // width * share,
+            [top - first + i for i in range(height)],
+        )
+        for at in code.range((part + share).at_most(inputs), start=part, step=line):
             if taps:
-                indices = [top - first + i for i in range(height)]
-                for tap, rows in taps.each(code, source, origin, indices):
-                    panels.multiply(sums, rows, panels.at(channel, tap * inputs), inputs, ahead)
+                taps.prefetch(code, source, origin + at, [index + distance for index in indices])
             else:
-                rows = [origin + source.pitch * (top + i) for i in range(height)]
-                panels.multiply(sums, rows, panels.at(channel), inputs, ahead)
-            sums.store(output, top, channel)
+                for i in range(height):
+                    (origin + source.pitch * (top + distance) + at + source.pitch * i).prefetch()
+        sums = panels.start(height, channel)
+        if taps:
+            for tap, rows in taps.each(code, source, origin, indices):
+                panels.multiply(sums, rows, panels.at(channel, tap * inputs), inputs, ahead)
+        else:
+            rows = [origin + source.pitch * (top + i) for i in range(height)]
+            panels.multiply(sums, rows, panels.at(channel), inputs, ahead)
+        sums.store(output, top, channel)
+
+    if weights_ahead:
+        for channel in code.range(highest, start=lowest, step=width):
+            ahead = Prefetcher(panels.at(channel + width), weights_ahead)
+            for top, height in row_groups(code, first, end, panels.rows):
+                tile(top, height, channel, ahead)
+    else:
+        for top, height in row_groups(code, first, end, panels.rows):
+            for channel in code.range(highest, start=lowest, step=width):
+                tile(top, height, channel, None)

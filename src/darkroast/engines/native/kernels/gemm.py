@@ -15,6 +15,8 @@ from darkroast.engines.native.kernels.operations import ConvWeights
 from darkroast.engines.native.plan import Plan, Region, ceil_div, round_up
 from darkroast.engines.native.target import Tile
 
+_MOST_PREFETCHES = 4  # in a round
+
 
 def choose_tile(plan: Plan, outputs: int, *, groups: int = 1, widest: int = 4) -> Tile:
     """The one that wastes least. A single vector needs a load for each product, and is slower."""
@@ -58,6 +60,8 @@ class Accumulators:
         lanes, vectors = self._code.lanes, len(self.rows[0])
         by_lane = self._code.target.by_lane and count % lanes == 0
         for k in range(count):
+            if not by_lane or k % lanes == 0:
+                self._code.keep_order()
             if by_lane and k % lanes == 0:
                 held = [(source + k).load() for source in inputs]
             factors = [(weights + (k * vectors + i) * lanes).load() for i in range(vectors)]
@@ -76,17 +80,29 @@ class Accumulators:
                 output.store(self.column(index, top), column)
 
 
+class Pace(Struct):
+    floats: Int  # for each round of a loop
+    lines: int | None  # that so many may touch, if the prefetches are to be unrolled
+
+
+def pace(plan: Plan, floats: int, rounds: int) -> dict[str, int]:
+    """A `Pace` that covers so many floats in so many rounds."""
+    each = ceil_div(floats, rounds)
+    return {"floats": each, "lines": min(ceil_div(each, plan.target.line), _MOST_PREFETCHES)}
+
+
 class Prefetcher:
     """Fetches what will be needed next from memory, a little in each round of the arithmetic."""
 
-    def __init__(self, start: Floats, pace: Int, lines: int = 1) -> None:
-        self._start, self._pace, self._lines = start, pace, lines
-        self._done = start.code.variable(start.code.int(0))
+    def __init__(self, start: Floats, pace: Pace) -> None:
+        self._start, self._pace, self._done = start, pace, start.code.variable(start.code.int(0))
 
     def advance(self) -> None:
-        for line in range(self._lines):
-            (self._start + self._done.value + line * self._start.code.target.line).prefetch()
-        self._done.value += self._pace
+        code, (floats, lines) = self._start.code, (self._pace.floats, self._pace.lines)
+        line = code.target.line
+        for at in range(0, lines * line, line) if lines else code.range(floats, step=line):
+            (self._start + self._done.value + at).prefetch()
+        self._done.value += self._pace.floats
 
 
 class Panels(Struct):

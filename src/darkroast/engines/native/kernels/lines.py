@@ -1,12 +1,12 @@
 """Ways to make one row of a map, for one panel of channels: what `sliding` is fed by."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from darkroast.engines.native.arguments import NHWC, Filled, Struct
 from darkroast.engines.native.code import Code, Floats, Int
 from darkroast.engines.native.kernels import gemm, layout
 from darkroast.engines.native.kernels.epilogue import Finish, Output
-from darkroast.engines.native.kernels.gemm import Accumulators, Panels, row_groups
+from darkroast.engines.native.kernels.gemm import Accumulators, Panels, Prefetcher, row_groups
 from darkroast.engines.native.kernels.layout import Padded
 from darkroast.engines.native.kernels.operations import Convolution
 from darkroast.engines.native.plan import Plan, ceil_div
@@ -16,25 +16,44 @@ _LEAST_WORK = 400_000  # multiply-adds in a task
 
 
 class Lines(Struct):
-    def make(self, picture: Int, y: Int, channel: Int, line: Floats, vectors: int) -> None:
-        """Store the row's pixels side by side from `line` on, each as so many vectors."""
+    def make(
+        self,
+        picture: Int,
+        y: Int,
+        channel: Int,
+        line: Floats,
+        vectors: int,
+        ahead: Sequence[Prefetcher],
+    ) -> None:
+        """Store the row's pixels side by side from `line` on, each as so many vectors.
+
+        Each of `ahead` advances for each pixel, or for each group of pixels made together.
+        """
         raise NotImplementedError
 
 
 class Copied(Lines):
     source: NHWC
 
-    def make(self, picture: Int, y: Int, channel: Int, line: Floats, vectors: int) -> None:
+    def make(
+        self,
+        picture: Int,
+        y: Int,
+        channel: Int,
+        line: Floats,
+        vectors: int,
+        ahead: Sequence[Prefetcher],
+    ) -> None:
         code, source = line.code, self.source
         row = source.at((picture * source.height + y) * source.width)
         # A vector that is wholly past the last channel might be past the end of the memory.
         columns = [(channel + i * code.lanes).at_most(source.channels) for i in range(vectors)]
         for x in code.range(source.width):
+            for prefetcher in ahead:
+                prefetcher.advance()
             pixel = row + x * source.pitch
             for i, column in enumerate(columns):
                 (line + (x * vectors + i) * code.lanes).store((pixel + column).load())
-                if i * code.lanes % code.target.line == 0:
-                    (pixel + column + vectors * code.lanes).prefetch()
 
 
 class Convolved(Lines):
@@ -53,9 +72,19 @@ class Convolved(Lines):
     def _accumulate(self, sums: Accumulators, picture: Int, y: Int, x: Int, channel: Int) -> None:
         raise NotImplementedError
 
-    def make(self, picture: Int, y: Int, channel: Int, line: Floats, vectors: int) -> None:
+    def make(
+        self,
+        picture: Int,
+        y: Int,
+        channel: Int,
+        line: Floats,
+        vectors: int,
+        ahead: Sequence[Prefetcher],
+    ) -> None:
         lanes = line.code.lanes
         for x, sums in self.sums(picture, y, channel):
+            for prefetcher in ahead:
+                prefetcher.advance()
             for i in range(vectors):
                 results = self.finish.apply(sums.column(i, x), channel + i * lanes)
                 for j, vector in enumerate(results):

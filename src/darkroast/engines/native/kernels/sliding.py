@@ -9,17 +9,18 @@ second-level cache. Together they are MobileNet's expansion, depthwise layer and
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from darkroast.engines.native.arguments import NHWC, Record, Struct
-from darkroast.engines.native.code import Code, Floats, Int, Vector
+from darkroast.engines.native.code import Code, Floats, Int, Integer, Vector
 from darkroast.engines.native.kernels import direct, gemm, lines
 from darkroast.engines.native.kernels.epilogue import Finish, Output
-from darkroast.engines.native.kernels.gemm import Panels, row_groups
+from darkroast.engines.native.kernels.gemm import Pace, Panels, Prefetcher, row_groups
 from darkroast.engines.native.kernels.operations import Convolution, Pool, Windowed
-from darkroast.engines.native.plan import Plan, Step, ceil_div, round_up
+from darkroast.engines.native.plan import Plan, Step, View, ceil_div, round_up
 
 _MOST_TAPS, _MOST_EXTENT = 49, 40
-_MOST_DEPTH = 200  # of a convolution before: a deeper one gains less than its ragged rows cost
+_MOST_DEPTH = 256  # of a convolution before: a deeper one gains less than its ragged rows cost
 _RUNS = 10, 8, 7  # neighbours that are made at once, sharing their inputs
 
 
@@ -47,74 +48,100 @@ def can_follow(plan: Plan, after: Windowed) -> bool:
     )
 
 
+class _Division(NamedTuple):
+    """A task is a part of a picture's rows, and a span of panels."""
+
+    parts: int
+    bands: int  # in a part
+    span: int
+
+
+def _divide(plan: Plan, operation: Windowed, panels: int, row_floats: int) -> _Division:
+    target, down = operation.target, operation.windows[0]
+    # Each part makes the rows that it shares with the one above again, so it should have many.
+    most = max(target.height // (2 * max(down.extent - down.stride, 0) + 1), 1)
+    parts, span = ceil_div(plan.threads, target.batch), panels
+    if parts > most:
+        span = ceil_div(panels, parts)
+        parts = min(most, ceil_div(parts, panels))
+    elif parts > 1 and most >= 12 * parts:  # so that one that is early can help
+        parts *= 2
+    rows = max(plan.target.cache // 4 // row_floats, 2)
+    return _Division(parts, ceil_div(target.height // parts, rows), span)
+
+
 def slide(
     whole: Plan, before: Convolution | None, operation: Windowed, after: Convolution | None
 ) -> None:
     source, target, (down, across) = operation.source, operation.target, operation.windows
-    plan = whole.for_channels(target.channels)
+    plan, read = whole.for_channels(target.channels), (before or operation).source
     tile = gemm.choose_tile(plan, target.channels, widest=3 if plan.lanes <= 8 else 2)
-    width = tile.vectors * plan.lanes
+    width, pitch = tile.vectors * plan.lanes, plan.pitch(target.channels)
     panels = ceil_div(target.channels, width)
-
-    # Each task makes the rows that it shares with the one above again, so it should have many.
-    most = max(target.height // (2 * max(down.extent - down.stride, 0) + 1), 1)
-    parts = ceil_div(plan.threads, target.batch)  # of a picture
-    parts *= 2 if parts > 1 and most >= 12 * parts else 1
-    span = panels
-    if parts > most or (not before and not after and target.height < 20):
-        parts, span = most if parts > panels else 1, ceil_div(panels, parts)
-        span = max(span, ceil_div(panels * parts, 2 * plan.threads))
-    is_joined = after is not None and span == panels
-    pitch = plan.pitch(target.channels)
-    row_floats = target.width * pitch + down.stride * source.width * (
-        before.source.pitch if before else source.pitch
-    )
-    rows = max(plan.target.cache // 4 // row_floats, 2)
-    per_part = ceil_div(target.height // parts, rows)
+    row_floats = down.stride * read.width * read.pitch, target.width * pitch
+    parts, per_part, span = _divide(plan, operation, panels, sum(row_floats))
     bands = {"count": parts * per_part, "height": target.height, "width": target.width}
+    projection = _projection(whole, after, bands, pitch) if after and span == panels else None
 
-    band_floats = ceil_div(target.height, parts * per_part) * target.width * pitch * is_joined
-    band_floats = round_up(band_floats, plan.target.line)
+    band_floats = ceil_div(target.height, parts * per_part) * row_floats[1] if projection else 0
     columns = max(across.before + source.width, (target.width - 1) * across.stride + across.extent)
     line = round_up(columns * width, plan.target.line)
-    ring_floats = line * down.extent
-    fitting = [run for run in _RUNS if run <= target.width] or [target.width]
-    filters = operation.filters if isinstance(operation, Convolution) else None
-    window = {
-        "size": (down.size, across.size),
-        "strides": (down.stride, across.stride),
-        "dilations": (down.dilation, across.dilation),
-        "run": min(fitting, key=lambda run: round_up(target.width, run)),
-        "weights": filters and gemm.pack(plan, filters, plan.lanes),
-        "bias": filters and plan.by_channel(filters.shift, target.channels),
+    ring = {
+        "offset": round_up(band_floats, plan.target.line),
+        "step": line * down.extent if per_part > 1 else 0,
+        "line": line,
+        "top": down.before,
+        "left": across.before,
+        "height": source.height,
+        "width": source.width,
+        "vectors": tile.vectors,
     }
+
+    calls = panels * down.stride * ceil_div(source.width, tile.rows if before else 1)
+    streams: list[dict[str, object]] = []
+
+    def stream(view: View, floats: int, stride: int, lead: int) -> None:
+        if span == panels and view.region.size > plan.target.cache * (2 if before else 1):
+            pace = {"floats": ceil_div(floats, calls), "lines": None}
+            streams.append({"view": view, "pace": pace, "stride": stride, "lead": lead})
+
+    if not (before and before.planes):
+        stream(read, row_floats[0], down.stride, down.extent - down.stride - down.before)
+    if not projection:
+        stream(target, row_floats[1], 1, 0)
     plan.add(
         _slide,
         target.batch * parts * ceil_div(panels, span),
-        band_floats + ring_floats * (span if per_part > 1 else 1),
+        ring["offset"] + ring["step"] * (span - 1) + line * down.extent,
         feed=lines.convolved(plan, before, tile) if before else lines.Copied.of(source=source),
-        ring={
-            "offset": band_floats,
-            "step": ring_floats * (per_part > 1),
-            "line": line,
-            "top": down.before,
-            "left": across.before,
-            "height": source.height,
-            "width": source.width,
-            "vectors": tile.vectors,
-        },
-        window=window,
-        finish=operation.epilogue,
-        target=None if is_joined else target,
-        after=_projection(whole, after, bands, pitch) if after and is_joined else None,
+        ring=ring,
+        window=_window(plan, operation),
+        target=None if projection else target,
+        after=projection,
+        streams=streams,
         bands=bands,
         per_task=per_part,
         channels=target.channels,
         pitch=pitch,
         span=span * width,
     )
-    if after and not is_joined:
+    if after and not projection:
         direct.convolve(whole.for_channels(after.target.channels), after)
+
+
+def _window(plan: Plan, operation: Windowed) -> dict[str, object]:
+    (down, across), target = operation.windows, operation.target
+    fitting = [run for run in _RUNS if run <= target.width] or [target.width]
+    filters = operation.filters if isinstance(operation, Convolution) else None
+    return {
+        "size": (down.size, across.size),
+        "strides": (down.stride, across.stride),
+        "dilations": (down.dilation, across.dilation),
+        "run": min(fitting, key=lambda run: round_up(target.width, run)),
+        "weights": filters and gemm.pack(plan, filters, plan.lanes),
+        "bias": filters and plan.by_channel(filters.shift, target.channels),
+        "finish": operation.epilogue,
+    }
 
 
 def _projection(plan: Plan, after: Convolution, bands: dict[str, int], pitch: int) -> Step:
@@ -149,6 +176,32 @@ class _Ring(Struct):
     width: Int
     vectors: int
 
+    @property
+    def panel(self) -> int:
+        return self.vectors * self.line.code.lanes
+
+    def fill(self, line: Floats, start: Integer, stop: Int, padding: float) -> None:
+        for at in line.code.range(stop, start=start, step=line.code.lanes):
+            (line + at).store(line.code.vector(padding))
+
+    def pad_sides(self, slots: Floats, window: "_Window") -> None:
+        for line in (slots + slot * self.line for slot in slots.code.range(window.extent)):
+            self.fill(line, 0, self.left * self.panel, window.padding)
+            self.fill(line, (self.left + self.width) * self.panel, self.line, window.padding)
+
+
+class _Stream(Struct):
+    """A large map, whose rows for the next band are fetched during this one."""
+
+    view: NHWC
+    pace: Pace
+    stride: Int
+    lead: Int
+
+    def from_row(self, picture: Int, row: Int) -> Prefetcher:
+        y = picture * self.view.height + row * self.stride + self.lead
+        return Prefetcher(self.view.at(y * self.view.width), self.pace)
+
 
 class _Window(Struct):
     size: tuple[int, int]
@@ -157,12 +210,31 @@ class _Window(Struct):
     run: int
     weights: Floats | None  # without them, it takes the maximum
     bias: Floats | None
+    finish: Finish
 
     @property
     def extent(self) -> int:
         return (self.size[0] - 1) * self.dilations[0] + 1
 
-    def reduce(self, rows: Sequence[Floats], pitch: int, channel: Int) -> list[Vector]:
+    @property
+    def padding(self) -> float:
+        return 0 if self.weights else -math.inf
+
+    def make_row(
+        self, rows: Sequence[Floats], width: int, results: NHWC, first: Int, channel: Int
+    ) -> None:
+        """From rows of a panel of this width. `first` is the number of its first result's pixel."""
+        code = channel.code
+        for start in code.range(results.width, step=self.run):
+            x = start.at_most(results.width - self.run)
+            for lane in code.range((results.channels - channel).at_most(width), step=code.lanes):
+                corners = [row + x * (self.strides[1] * width) + lane for row in rows]
+                values = self._reduce(corners, width, channel + lane)
+                numbered = [(first + x + k, value) for k, value in enumerate(values)]
+                for k, vector in enumerate(self.finish.apply(numbered, channel + lane)):
+                    (results.at(x, channel + lane) + results.pitch * k).store(vector)
+
+    def _reduce(self, rows: Sequence[Floats], pitch: int, channel: Int) -> list[Vector]:
         """The results of a run of windows, from where the first one starts in each of its rows."""
         code, wide, stride, dilation = (
             channel.code,
@@ -196,9 +268,9 @@ def _slide(
     feed: lines.Lines,
     ring: _Ring,
     window: _Window,
-    finish: Finish,
     target: NHWC | None,
     after: Record | None,
+    streams: list[_Stream],
     bands: _Bands,
     per_task: Int,
     channels: Int,
@@ -206,66 +278,38 @@ def _slide(
     span: Int,
 ) -> None:
     """Rows are counted from the top of the padding. Without a target, a band is left in scratch."""
-    width, extent, stride = ring.vectors * code.lanes, window.extent, window.strides[0]
+    width, extent, stride = ring.panel, window.extent, window.strides[0]
     spans = (channels + span - 1) // span
     first, lowest = code.task // spans * per_task, code.task % spans * span
-
-    def fill(line: Floats, start: Int, stop: Int) -> None:
-        for at in code.range(stop, start=start, step=code.lanes):
-            (line + at).store(code.vector(0 if window.weights else -math.inf))
-
     for band in code.range(first + per_task, start=first):
         picture, top, bottom = bands.rows(band)
-        above = (picture * bands.height + top) * bands.width
-        results = (
-            replace(target, start=target.at(above))
-            if target
-            else NHWC(code.scratch, pitch, channels, bands.height, bands.width)
-        )
+        ahead = [stream.from_row(picture, bottom) for stream in streams]
         for channel in code.range((lowest + span).at_most(channels), start=lowest, step=width):
             slots = code.scratch + ring.offset + (channel - lowest) // width * ring.step
             with code.when(band.equals(first)):
-                for slot in code.range(extent):
-                    fill(slots + slot * ring.line, code.int(0), ring.left * width)
-                    fill(slots + slot * ring.line, (ring.left + ring.width) * width, ring.line)
+                ring.pad_sides(slots, window)
             for row in code.range(bottom, start=top):
-                kept = code.int(0).where(band.equals(first) & row.equals(top), extent - stride)
-                for y in code.range(row * stride + extent, start=row * stride + kept.at_least(0)):
+                kept = code.int(0).where(
+                    band.equals(first) & row.equals(top), max(extent - stride, 0)
+                )
+                for y in code.range(row * stride + extent, start=row * stride + kept):
                     line = slots + y % extent * ring.line + ring.left * width
                     for is_inside in code.either((y - ring.top).indexes(ring.height)):
                         if is_inside:
-                            feed.make(picture, y - ring.top, channel, line, ring.vectors)
+                            feed.make(picture, y - ring.top, channel, line, ring.vectors, ahead)
                         else:
-                            fill(line, code.int(0), ring.width * width)
+                            ring.fill(line, 0, ring.width * width, window.padding)
                 ys = [row * stride + i * window.dilations[0] for i in range(window.size[0])]
+                leftmost = (picture * bands.height + row) * bands.width
+                if target:
+                    results = replace(target, start=target.at(leftmost))
+                else:
+                    start = code.scratch + (row - top) * bands.width * pitch
+                    results = NHWC(start, pitch, channels, bands.height, bands.width)
                 rows = [slots + y % extent * ring.line for y in ys]
-                leftmost = (row - top) * bands.width
-                _reduce_row(code, window, finish, rows, width, results, above, leftmost, channel)
+                window.make_row(rows, width, results, leftmost, channel)
         if after:
             after.run(band, code.scratch)
-
-
-def _reduce_row(
-    code: Code,
-    window: _Window,
-    finish: Finish,
-    rows: Sequence[Floats],
-    width: int,
-    band: NHWC,
-    above: Int,
-    leftmost: Int,
-    channel: Int,
-) -> None:
-    """`above` counts the pixels before the band, and `leftmost` those in it before this row."""
-    for start in code.range(band.width, step=window.run):
-        x = start.at_most(band.width - window.run)
-        for lane in code.range((band.channels - channel).at_most(width), step=code.lanes):
-            corners = [row + x * (window.strides[1] * width) + lane for row in rows]
-            values = window.reduce(corners, width, channel + lane)
-            results = [(above + leftmost + x + k, value) for k, value in enumerate(values)]
-            place = band.at(leftmost + x, channel + lane)
-            for k, vector in enumerate(finish.apply(results, channel + lane)):
-                (place + band.pitch * k).store(vector)
 
 
 def _project(code: Code, panels: Panels, output: Output, bands: _Bands, pitch: Int) -> None:

@@ -54,7 +54,7 @@ class Form(NamedTuple):
 FORMS = (
     *(Form(m, 3) for m in (2, 3, 4, 6)),
     *(Form(m, 5) for m in (2, 4)),
-    *(Form(m, 3, stride=2) for m in (3, 4, 5)),
+    *(Form(m, 3, stride=2) for m in (3, 4)),
 )
 
 

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from darkroast.engines.native.arguments import NHWC, Axis, Record, Struct
-from darkroast.engines.native.code import Code, Floats, Int, Integer, Words
+from darkroast.engines.native.code import Code, Floats, Int, Integer, Vector, Words
 from darkroast.engines.native.kernels import gemm
 from darkroast.engines.native.kernels.epilogue import Finish
-from darkroast.engines.native.kernels.gemm import Accumulators, Prefetcher, Unpacked
+from darkroast.engines.native.kernels.gemm import Accumulators, Pace, Prefetcher, Unpacked
 from darkroast.engines.native.kernels.operations import Convolution, Pool, Windowed
 from darkroast.engines.native.kernels.transforms import (
     FORMS,
@@ -25,11 +25,13 @@ from darkroast.engines.native.kernels.transforms import (
     transform_output,
 )
 from darkroast.engines.native.plan import Plan, Region, View, ceil_div, round_up
+from darkroast.engines.native.target import Target
 
 _CHUNK = 16  # channels of one tile that lie together
+_UNROLL = 4  # with more, LLVM's scheduler spills the accumulators for some CPUs
 _SLAB = 64  # channels that go through both axes of a transform together, in the first-level cache
-# In multiply-adds: transforming a value (for each of n), reading a weight, and packing one.
-_PER_VALUE, _PER_READ, _PER_PACKED = 3, 16, 60
+# In multiply-adds: transforming a value, reading a weight, and packing one.
+_PER_VALUE, _PER_READ, _PER_PACKED = 18, 16, 60
 _WORTHWHILE = 0.9
 _MOST_WEIGHTS = 2**26
 _LEAST_FOR_SIX = 64  # inputs: with fewer, F(6, 3) gains too little for four times the error
@@ -39,7 +41,7 @@ _FUSED_TILES, _MOST_TILES, _FUSED_WEIGHTS = 24, 64, 2**21
 def choose(plan: Plan, convolution: Convolution) -> Form | None:
     """The form that makes this convolution cheapest, if any clearly beats the direct one."""
     (outputs, inputs), target = convolution.filters.weights.shape[:2], convolution.target
-    padded = round_up(inputs, _CHUNK), round_up(outputs, _width(plan))
+    padded = round_up(inputs, _CHUNK), round_up(outputs, _width(plan.target))
     packing = _PER_PACKED if plan.optimize == "startup" else 0
     forms = [
         form
@@ -54,7 +56,7 @@ def choose(plan: Plan, convolution: Convolution) -> Form | None:
         products, reading = form.n**2 * max(tiles, 4), form.weights * _PER_READ
         # Reading the weights mostly overlaps the arithmetic.
         each = max(products, reading) + min(products, reading) / 4 + form.weights * packing
-        transforms = _PER_VALUE * 6 * form.n**2 * tiles * sum(padded)
+        transforms = _PER_VALUE / form.stride**0.5 * form.n**2 * tiles * sum(padded)
         return padded[0] * padded[1] * each + transforms
 
     if plan.optimize == "none" or convolution.groups > 1 or not forms:
@@ -72,8 +74,8 @@ def can_pool(form: Form, pool: Windowed) -> bool:
     return is_max and is_plain and form.m % 2 == 0
 
 
-def _width(plan: Plan) -> int:
-    return plan.target.packed_tile.vectors * plan.lanes
+def _width(target: Target) -> int:
+    return target.packed_tile.vectors * target.lanes
 
 
 def _count_tiles(target: View, m: int) -> int:
@@ -87,14 +89,16 @@ class _Division(NamedTuple):
 
 
 def _divide(plan: Plan, form: Form, tiles: int, groups: int, depth: int, panels: int) -> _Division:
-    weights = form.weights * depth * panels * _width(plan)
+    weights = form.weights * depth * panels * _width(plan.target)
     # Weights that stay in the second-level cache cost little to read again for each small block.
     most = _FUSED_TILES // 2 if weights < plan.target.cache // 2 else _FUSED_TILES
     blocks = ceil_div(tiles, most)
     is_fused = blocks >= max(6, 2 * plan.threads) and weights < _FUSED_WEIGHTS
     blocks = round_up(blocks, plan.threads) if is_fused else ceil_div(tiles, _MOST_TILES)
     blocks = min(blocks, groups)
-    most = plan.target.cache * 7 // 16 // (form.n**2 * _width(plan) * ceil_div(tiles, blocks))
+    most = (
+        plan.target.cache * 7 // 16 // (form.n**2 * _width(plan.target) * ceil_div(tiles, blocks))
+    )
     if not is_fused:
         most = min(most, plan.grain(panels * blocks))
     span = max(n for n in range(1, max(most, 1) + 1) if panels % n == 0)
@@ -105,7 +109,7 @@ def convolve(
     plan: Plan, convolution: Convolution, form: Form, pool: Windowed | None = None
 ) -> None:
     source, target, filters = convolution.source, convolution.target, convolution.filters
-    points, width, line = form.n**2, _width(plan), plan.target.line
+    points, width, line = form.n**2, _width(plan.target), plan.target.line
     tiles, depth = _count_tiles(target, form.m), round_up(source.channels, _CHUNK)
     rows, panels = gemm.rows_for(plan.target.packed_tile, tiles), ceil_div(target.channels, width)
     groups = ceil_div(tiles, rows)
@@ -118,21 +122,23 @@ def convolve(
 
     # The extra lines keep points, and tiles, out of each other's cache sets.
     plane = (slots if is_fused else groups * rows) * depth + line
-    tile_floats = points * span * width + line
+    product_plane = span * slots * width + line
     grid = {
+        "full": max(tiles - groups * (rows - 1), 0),
         "tiles": tiles,
         "groups": groups,
         "blocks": blocks,
         "across": ceil_div(target.width, form.m),
         "down": ceil_div(target.height, form.m),
         "depth": depth,
-        "plane": plane,
-        "span": span * width,
+        "span": span,
         "spans": panels // span,
-        "tile_floats": tile_floats,
         "shared": None if is_fused else Region(points * plane),
-        "own": points * _SLAB + slots * tile_floats,
+        "points": points * (_SLAB + product_plane),
+        "plane": plane,
         "products": points * _SLAB,
+        "panel_floats": slots * width,
+        "product_plane": product_plane,
         "rows": rows,
     }
     inputs = plan.step(
@@ -146,7 +152,6 @@ def convolve(
         form=form,
         ragged=depth != source.channels,
     )
-    lead = ceil_div(2 * width, ceil_div(groups, blocks))
     multiply = plan.step(
         _multiply,
         0,
@@ -155,8 +160,8 @@ def convolve(
         order=_order(form),
         points=points,
         distinct=form.weights,
-        lead=lead,
-        lines=min(ceil_div(lead, line), 2),
+        weights_pace=gemm.pace(plan, _UNROLL * width, groups // blocks),
+        inputs_pace=gemm.pace(plan, _UNROLL * rows, span),
     )
     outputs = plan.step(
         _transform_outputs,
@@ -175,7 +180,7 @@ def convolve(
     plan.add(
         _run_block,
         blocks if is_fused else blocks * panels // span,
-        points * (_SLAB + plane * is_fused) + slots * tile_floats,
+        points * (_SLAB + product_plane + plane * is_fused),
         grid=grid,
         inputs=inputs if is_fused else None,
         multiply=multiply,
@@ -184,54 +189,56 @@ def convolve(
 
 
 def _order(form: Form) -> np.ndarray:
-    """Each point, its weights, and the next other weights. Points that share them are together."""
+    """Each point, its weights, the next weights and the next point. Those that share are together."""
     each = np.array(form.weight_of_point)
     weights = np.add.outer(each * (each[-1] + 1), each).ravel()
     points = np.argsort(weights, kind="stable")
-    return np.stack([points, weights[points], weights[points] + 1], 1).astype(np.int64)
+    return np.stack([points, weights[points], weights[points] + 1, np.roll(points, -1)], 1).astype(
+        np.int64
+    )
 
 
 class _Grid(Struct):
-    """The scratch memory holds a slab of half-done points, the products, and its own points."""
+    """The scratch memory holds a slab of half-done points, the products, and the block's points."""
 
+    full: Int  # how many groups are full. Those after them are one row short.
     tiles: Int
     groups: Int
     blocks: Int
     across: Int
     down: Int
     depth: Int
-    plane: Int  # floats from one point's transformed inputs to the next one's
     span: Int
     spans: Int
-    tile_floats: Int  # of a tile's products
     shared: Floats | None  # all blocks' points, if they are made in a step before
-    own: Int
+    points: Int  # where they start in the scratch memory, if not
+    plane: Int  # floats from one point's inputs to the next one's
     products: Int
+    panel_floats: Int  # of one point's products with one panel
+    product_plane: Int
     rows: int
 
     def groups_of(self, block: Int) -> tuple[Int, Int]:
         return self.groups * block // self.blocks, self.groups * (block + 1) // self.blocks
 
-    def tiles_of(self, group: Int) -> tuple[Int, Int]:
-        return self.tiles * group // self.groups, self.tiles * (group + 1) // self.groups
+    def corners(self, first: Int, end: Int, m: int) -> Iterator[tuple[Int, Int, Int, Int, Int]]:
+        """Each tile's group and row in that, and its picture, row and column in the target."""
+        for group in first.code.range(end, start=first):
+            start, stop = (g * (self.rows - 1) + g.at_most(self.full) for g in (group, group + 1))
+            for tile in first.code.range(stop.at_most(self.tiles), start=start):
+                line, left = tile // self.across, tile % self.across * m
+                yield group, tile - start, line // self.down, line % self.down * m, left
 
-    def corners(self, group: Int, m: int) -> Iterator[tuple[Int, Int, Int, Int]]:
-        """Each tile's row in the group, its picture, and its first row and column in the target."""
-        first, end = self.tiles_of(group)
-        for tile in group.code.range(end, start=first):
-            line = tile // self.across
-            yield tile - first, line // self.down, line % self.down * m, tile % self.across * m
-
-    def points_of(self, group: Int) -> Floats:
-        """By point, then chunk of channels, then tile."""
+    def points_of(self, group: Int, first: Int) -> Floats:
+        """By point, then group, then chunk of channels, then tile. `first` starts the block."""
         if self.shared:
             return self.shared + group * self.rows * self.depth
-        most = (self.groups + self.blocks - 1) // self.blocks
-        return group.code.scratch + self.own + group % most * self.rows * self.depth
+        return group.code.scratch + self.points + (group - first) * self.rows * self.depth
 
-    def products_of(self, index: Int, row: Integer) -> Floats:
-        """Of a tile in the block's group with this index: by point, then output."""
-        return index.code.scratch + self.products + (index * self.rows + row) * self.tile_floats
+    def products_of(self, panel: Int, index: Int, row: Integer) -> Floats:
+        """By point, then panel of the span, then group of the block, then tile."""
+        width, start = _width(panel.code.target), panel.code.scratch + self.products
+        return start + panel * self.panel_floats + (index * self.rows + row) * width
 
 
 def _run_block(
@@ -239,9 +246,7 @@ def _run_block(
 ) -> None:
     first, end = code.task, code.task + 1
     if inputs:
-        lowest, highest = grid.groups_of(code.task)
-        for group in code.range(highest, start=lowest):
-            inputs.run(group, code.scratch)
+        inputs.run(code.task, code.scratch)
         first, end = first * grid.spans, end * grid.spans
     for task in code.range(end, start=first):
         multiply.run(task, code.scratch)
@@ -250,7 +255,7 @@ def _run_block(
 
 def _pack(code: Code, source: Unpacked, packed: Floats, depth: Int, form: Form) -> None:
     """By panel, then point, then input."""
-    width, r = code.target.packed_tile.vectors * code.lanes, form.r
+    width, r = _width(code.target), form.r
     panel = packed + code.task * form.weights * depth * width
     for chunk in code.range(depth, step=_CHUNK):
         for column in code.range(width, step=code.lanes):
@@ -275,9 +280,11 @@ def _transform_inputs(
     form: Form,
     ragged: bool,
 ) -> None:
-    """Of the group whose number is the task: along the rows, and then down the columns."""
-    n, (down, across), points = form.n, windows, grid.points_of(code.task)
-    for row, picture, top, left in grid.corners(code.task, form.m):
+    """Of a block, or of one group if they are shared: along the rows, and then down the columns."""
+    n, (down, across) = form.n, windows
+    first, end = (code.task, code.task + 1) if grid.shared else grid.groups_of(code.task)
+    for group, row, picture, top, left in grid.corners(first, end, form.m):
+        points = grid.points_of(group, first)
         columns = [left * form.stride - across.before + j for j in range(n)]
         for slab in code.range(grid.depth, step=_SLAB):
             count = (grid.depth - slab).at_most(_SLAB)
@@ -318,38 +325,37 @@ def _multiply(
     order: Words,
     points: Int,
     distinct: Int,
-    lead: Int,
-    lines: int,
+    weights_pace: Pace,
+    inputs_pace: Pace,
 ) -> None:
-    """Leave the products of one block and one span in the scratch memory."""
-    vectors, lowest = code.target.packed_tile.vectors, code.task % grid.spans * grid.span
-    width, (first, end) = vectors * code.lanes, grid.groups_of(code.task // grid.spans)
+    """Leave the products of one block and one span in the scratch memory.
+
+    Meanwhile, the next point's weights and inputs are fetched at these paces.
+    """
+    width, vectors = _width(code.target), code.target.packed_tile.vectors
+    (first, end), size = grid.groups_of(code.task // grid.spans), grid.depth * width
+    lowest, boundary = code.task % grid.spans * grid.span, grid.full.at_least(first).at_most(end)
     for index in code.range(points):
-        point, own, following = (order[index * 3 + i] for i in range(3))
-        following = following.where(following < distinct, grid.span // width * distinct)
-        for column in code.range(grid.span, step=width):
-            panel = weights + (lowest + column) * distinct * grid.depth
-            ahead = Prefetcher(panel + following * grid.depth * width, lead, lines)
-            for group in code.range(end, start=first):
-                start, stop = grid.tiles_of(group)
-                inputs = grid.points_of(group) + point * grid.plane
-                for is_full in code.either((stop - start).equals(grid.rows)):
-                    height = grid.rows if is_full else max(grid.rows - 1, 1)
+        point, own, following, next_point = (order[index * 4 + i] for i in range(4))
+        following = following.where(following < distinct, grid.span * distinct)
+        next_inputs = grid.points_of(first, first) + next_point * grid.plane
+        inputs_ahead = Prefetcher(next_inputs, inputs_pace)
+        for panel in code.range(grid.span):
+            packed = weights + (lowest + panel) * distinct * size
+            ahead = Prefetcher(packed + following * size, weights_pace)
+            for start, stop, height in (first, boundary, grid.rows), (boundary, end, grid.rows - 1):
+                for group in code.range(stop, start=start) if height else ():
+                    inputs = grid.points_of(group, first) + point * grid.plane
+                    place = grid.products_of(panel, group - first, 0) + point * grid.product_plane
                     sums = Accumulators(code, height, [code.vector(0)] * vectors)
-                    for chunk in code.range(grid.depth, step=_CHUNK):
-                        for k in range(0, _CHUNK, 4):
-                            ahead.advance()
-                            ahead.advance()
-                            rows = [
-                                inputs + chunk * grid.rows + (i * _CHUNK + k) for i in range(height)
-                            ]
-                            sums.add(
-                                rows, panel + (own * grid.depth + chunk) * width + k * width, 4
-                            )
-                    for row, totals in enumerate(sums.rows):
-                        place = grid.products_of(group - first, row) + point * grid.span + column
-                        for i, total in enumerate(totals):
-                            (place + i * code.lanes).store(total.value)
+                    for k in code.range(grid.depth, step=_UNROLL):
+                        inputs_ahead.advance()
+                        ahead.advance()
+                        corner = inputs + k // _CHUNK * (_CHUNK * (grid.rows - 1)) + k
+                        rows = [corner + i * _CHUNK for i in range(height)]
+                        sums.add(rows, packed + own * size + k * width, _UNROLL)
+                    for i, total in enumerate(total for row in sums.rows for total in row):
+                        (place + i * code.lanes).store(total.value)
 
 
 def _transform_outputs(
@@ -364,42 +370,47 @@ def _transform_outputs(
     zoom: int,
 ) -> None:
     """With a `zoom` of 2, the target gets only the largest of each 2 x 2 results."""
-    n, m, lowest = form.n, form.m, code.task % grid.spans * grid.span
+    n, m, panel = form.n, form.m, _width(code.target)
     first, end = grid.groups_of(code.task // grid.spans)
-    channels = (target.channels - lowest).at_most(grid.span)
-    for group in code.range(end, start=first):
-        for row, picture, top, left in grid.corners(group, m):
-            for slab in code.range(channels, step=_SLAB):
-                count = (channels - slab).at_most(_SLAB)
-                for j in code.range(n):
-                    products = grid.products_of(group - first, row) + j * grid.span + slab
-                    for at in code.range(count, step=code.lanes):
-                        values = [(products + grid.span * (i * n) + at).load() for i in range(n)]
+    lowest = code.task % grid.spans * grid.span * panel
+    channels = (target.channels - lowest).at_most(grid.span * panel)
+
+    def results(picture: Int, y: Int, left: Int, halves: Floats, channel: Int) -> list[Vector]:
+        """One row of a tile."""
+        values = transform_output(form, [(halves + j * _SLAB).load() for j in range(n)])
+        pixels = [(picture * height + y) * width + (left + j).at_most(width - 1) for j in range(m)]
+        shift = (bias + channel).load()
+        return list(finish.apply([(at, x + shift) for at, x in zip(pixels, values)], channel))
+
+    for group, row, picture, top, left in grid.corners(first, end, m):
+        for slab in code.range(channels, step=_SLAB):
+            count = (channels - slab).at_most(_SLAB)
+            for part in code.range(count, step=panel):
+                products = grid.products_of((slab + part) // panel, group - first, row)
+                for column in code.range(n):
+                    places = [products + grid.product_plane * (column + i * n) for i in range(n)]
+                    for lane in range(0, panel, code.lanes):
+                        values = [(place + lane).load() for place in places]
+                        halves = code.scratch + column * _SLAB + part + lane
                         for i, x in enumerate(transform_output(form, values)):
-                            (code.scratch + j * _SLAB + at + i * n * _SLAB).store(x)
-                # Pixels past the edge land on the edge's own, which is stored after them.
-                columns = [(left // zoom + j).at_most(target.width - 1) for j in range(m // zoom)]
-                for i in code.range((target.height * zoom - top).at_most(m), step=zoom):
-                    line = (picture * target.height + (top + i) // zoom) * target.width
-                    for at in code.range(count, step=code.lanes):
-                        channel, lines = lowest + slab + at, []
-                        for own in (i, (i + 1).at_most(height - 1 - top))[:zoom]:
-                            halves = code.scratch + own * (n * _SLAB) + at
-                            values = [(halves + j * _SLAB).load() for j in range(n)]
-                            y, shift = picture * height + top + own, (bias + channel).load()
-                            results = [
-                                (y * width + (left + j).at_most(width - 1), x + shift)
-                                for j, x in enumerate(transform_output(form, values))
-                            ]
-                            lines.append(list(finish.apply(results, channel)))
-                        values = lines[0]
-                        if zoom == 2:
-                            tall = [b.at_least(a) for a, b in zip(*lines)]
-                            values = [
-                                tall[j + 1].at_least(tall[j]).where(left + (j + 1) < width, tall[j])
-                                for j in range(0, m, 2)
-                            ]
-                        for column, x in reversed(list(zip(columns, values))):
-                            place = target.at(line + column, channel)
-                            (place + target.pitch * (m // zoom)).prefetch()
-                            place.store(x)
+                            (halves + i * n * _SLAB).store(x)
+            # Pixels past the edge land on the edge's own, which is stored after them.
+            columns = [(left // zoom + j).at_most(target.width - 1) for j in range(m // zoom)]
+            for y in code.range((target.height * zoom).at_most(top + m), start=top, step=zoom):
+                line = (picture * target.height + y // zoom) * target.width
+                for at in code.range(count, step=code.lanes):
+                    channel, halves = lowest + slab + at, code.scratch + at
+                    values, *below = (
+                        results(picture, own, left, halves + (own - top) * (n * _SLAB), channel)
+                        for own in (y, (y + 1).at_most(height - 1))[:zoom]
+                    )
+                    if below:
+                        tall = [b.at_least(a) for a, b in zip(values, below[0])]
+                        values = [
+                            tall[j + 1].at_least(tall[j]).where(left + (j + 1) < width, tall[j])
+                            for j in range(0, m, 2)
+                        ]
+                    for column, x in reversed(list(zip(columns, values))):
+                        place = target.at(line + column, channel)
+                        (place + target.pitch * (m // zoom)).prefetch()
+                        place.store(x)
