@@ -41,8 +41,9 @@ def finetune(model, *more, out="run", data="images", status=0):
 
 
 def keys(path):
-    """A cfg's options, each with its last value."""
-    lines = Path(path).read_text().splitlines()
+    """A cfg's options, each with its value in [net], or else its last."""
+    _, net, *layers = Path(path).read_text().split("[")
+    lines = "".join([*layers, net]).splitlines()
     return dict(line.split("=") for line in lines if "=" in line and line[0] != "#")
 
 

@@ -91,7 +91,8 @@ def test_batches_replay_with_new_pictures_and_settings(device, letterbox, replay
     sources[3] = sources[3] / np.float32(255)  # fitted by the host, among bytes
     assert_same(ours.detect(sources, 0.6), host.detect(sources, 0.6))
     assert replays == [False, False, True]
-    for options in {"nms": None}, {"nms": 0.1, "agnostic": True}, {"classes": [2]}:
+    commonest = int(np.bincount(host.detect(sources[19], 0.55).classes).argmax())
+    for options in {"nms": None}, {"nms": 0.1, "agnostic": True}, {"classes": [commonest]}:
         assert_same(*(net.detect(sources[19:], 0.55, **options) for net in (ours, host)))
     assert replays[3:] == [True] * 3
 

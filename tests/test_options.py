@@ -23,6 +23,7 @@ from darkroast.cli import output
 from darkroast.cli.app import COMMANDS, make_app
 from darkroast.cli.options import Loading
 from darkroast.network import session
+from darkroast.training import assembly
 
 MODEL = "net.cfg net.weights"
 # Each command's plain use. `demo` has a test of its own, which passes its one option.
@@ -36,6 +37,7 @@ USES = {
     "check": "net.cfg obj.data",
     "anchors": "obj.data --count 2",
     "train": "short.cfg --data obj.data --seed 0 --workers 0 --threads 1 --test-interval 0",
+    "finetune": f"{MODEL} --data obj.data --iterations 2 --batch 2 --workers 0 --threads 1",
     "eval": f"{MODEL} --data obj.data --iou 0.05",
     "dump": f"{MODEL} images/0.png --out dumped --layers 0,2 --format npy",
     "diff": "ours theirs --model net.cfg --weights net.weights",
@@ -43,6 +45,7 @@ USES = {
 }
 # A value for each option that takes one, for every command or as "command option".
 VALUES = {
+    "batch": "3",
     "batch-norm": "folded",
     "channels": "bgr",
     "check weights": "longer.weights",
@@ -54,6 +57,7 @@ VALUES = {
     "dialect": "pjreddie",
     "digits": "3",
     "engine": "onnxruntime",
+    "finetune names": "obj.names",
     "format": "bin",
     "heads": "logits",
     "height": "100",
@@ -67,6 +71,7 @@ VALUES = {
     "level": "1",
     "max-batches": "77",
     "mean": "9,99,9",
+    "minutes": "1",
     "model": "other.cfg",
     "names": "other.names",
     "nms": "0.01",
@@ -75,12 +80,14 @@ VALUES = {
     "phase": "train",
     "precision": "bfloat16",
     "protocol": "voc07",
+    "rate": "0.07",
     "reconnect": "1",
     "repeats": "3",
     "resume": "net.weights",
     "save": "csv",
     "scale": "0.5",
     "seed": "5",
+    "size": "64",
     "stage": "deploy",
     "test-interval": "1",
     "threads": "3",
@@ -101,6 +108,7 @@ CASES = {
     "check data": {"obj.data": "--data obj.data"},
     "anchors data": {"obj.data": "--data obj.data"},
     "new data": {"--classes": "", "3": ""},
+    "new anchors": {"--classes": "--data", "3": "obj.data"},
     "convert dynamic": {"--static": ""},
     "dump digits": {"npy": "txt"},
     "diff nhwc": {"theirs": "foreign"},
@@ -181,24 +189,23 @@ def stop_at_the_warning(message, *details):
 
 def effects(project, command, words):
     """What a command did, and what it said on the side."""
-    start = darkroast.Solver.__init__
     with (
         chdir(shutil.copytree(project, tempfile.mkdtemp(dir="."), dirs_exist_ok=True)),
         watching_the_engines() as seen,
-        mock.patch.object(darkroast.Solver, "__init__", autospec=True, side_effect=start) as solver,
+        mock.patch.object(assembly, "assemble", wraps=assembly.assemble) as solver,
         mock.patch("darkroast.training.records.draw_training"),  # which is slow
         mock.patch.object(output, "show_warning", stop_at_the_warning),
     ):
         outcome = run(command, *words, status=mock.ANY)
         written = {
-            path: path.read_bytes()
-            if path.suffix in (".weights", ".onnx", ".json", ".txt")
+            path: path.read_bytes().replace(Path.cwd().name.encode(), b"")
+            if path.suffix in (".weights", ".onnx", ".json", ".txt") and path.name != "run.json"
             else None
             for path in Path().rglob("*")
             if path.is_file() and not (project / path).exists()
         }
     # These leave a run's numbers as they are, by design.
-    speed = [(call.kwargs["threads"], call.kwargs["workers"]) for call in solver.call_args_list]
+    speed = [(call.args[0].threads, call.args[0].workers) for call in solver.call_args_list]
     printed = re.sub(r"[\d.]+| ", "", outcome.out) if command == "time" else outcome.out
     return (outcome.status, printed, written, sorted(seen), speed), outcome.err
 

@@ -133,3 +133,9 @@ def test_saving_under_another_format_s_name():
         net.save("net.safetensors")
     with pytest.raises(darkroast.Error, match="would overwrite"):
         darkroast.load(detector(name="net.txt")).save("net.txt")
+
+
+def test_a_picture_that_git_lfs_did_not_pull_is_named_as_such():
+    pointer = write("a.jpg", "version https://git-lfs.github.com/spec/v1\nsize 21644\n")
+    with pytest.raises(darkroast.Error, match="a.jpg: is a Git LFS pointer.*\n.*git lfs pull"):
+        darkroast.load(detector()).detect(pointer)

@@ -23,6 +23,7 @@ from darkroast.errors import Error, Where, nearest, warn
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
+LFS_POINTER = b"version https://git-lfs"  # starts the stand-in for a file that was not pulled
 _WAITS_FOR_A_LOCK = (0.01, 0.05, 0.2, 0.75)  # seconds
 _REMEDIES = {
     errno.ENOSPC: "free some space, or choose another folder",
@@ -182,7 +183,7 @@ def refuse_placeholder(start: bytes, path: PathLike) -> None:
     head = start[:200].lstrip().lower()
     if not start:
         raise Error("is empty (0 bytes)", where=path, hint="download or copy it again")
-    if head.startswith(b"version https://git-lfs"):
+    if head.startswith(LFS_POINTER):
         raise Error("is a Git LFS pointer, not weights", where=path, hint="run git lfs pull")
     if head.startswith((b"<!doctype", b"<html", b"<?xml", b"<head")):
         raise Error(

@@ -86,6 +86,8 @@ class Findings(dict[Kind, Finding]):
         finding = self.setdefault(kind, Finding())
         finding.count += 1
         if len(finding.examples) < _EXAMPLES:
+            # A picture that no list names is its own place.
+            detail = detail.removeprefix(str(where)).lstrip()
             finding.examples.append(f"{where}: {detail}" if detail else str(where))
 
     def describe(self, kind: Kind) -> str:

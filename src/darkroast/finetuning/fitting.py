@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from darkroast.errors import Error
 from darkroast.finetuning.budget import Pace, PacedSchedule
@@ -16,9 +17,7 @@ _TESTS, _LEAST_BETWEEN_TESTS = 5, 150
 _AVERAGED_FROM = 0.7  # of the run
 _SECONDS_BETWEEN_SNAPSHOTS = 60
 _LEAST_PASSES, _MOST_PASSES = 4, 32  # that measure the statistics
-_CLEARLY_BETTER = (
-    0.02  # a smaller lead on a few pictures is chance, and the last weights generalise
-)
+_CLEARLY_BETTER = 0.02  # a smaller lead on a few pictures is chance
 
 
 class Fitting:
@@ -28,7 +27,7 @@ class Fitting:
         """`closing` estimates the caller's seconds after training from those of one test."""
         self._solver, self._run, self._pace, self._closing = solver, run_of(solver), pace, closing
         loop, schedule = self._run.loop, solver.settings.schedule
-        self.schedule = lambda: pace.fitted(schedule)
+        self.schedule = partial(pace.fitted, schedule)
         loop.settings = replace(
             loop.settings,
             schedule=PacedSchedule(current=self.schedule),

@@ -58,7 +58,7 @@ class Task:
     @property
     def known_share(self) -> float:
         """Of the classes in use, those that the stock model was trained on."""
-        used = np.flatnonzero(self.dataset.class_counts("train"))
+        used = np.flatnonzero(self.dataset.class_counts("train")).tolist()
         return sum(self.known[label] is not None for label in used) / max(len(used), 1)
 
     @property

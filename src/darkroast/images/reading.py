@@ -68,10 +68,12 @@ def _identify(file: Any, where: Where) -> Image.Image:
     with suppress(UnidentifiedImageError):
         return Image.open(file, formats=[name for name in _RARE_FORMATS if name in Image.OPEN])
     file.seek(0)
-    start = file.read(12)
+    start = file.read(len(files.LFS_POINTER))
+    if start == files.LFS_POINTER:
+        raise Error("is a Git LFS pointer, not a picture", where=where, hint="run git lfs pull")
     if start[:4] in (b"II*\0", b"MM\0*", b"II+\0"):
         message = "is a TIFF that is damaged, or of a kind that is not read, such as colour floats"
-    elif start[4:] in (b"ftypheic", b"ftypheix", b"ftypmif1"):
+    elif start[4:12] in (b"ftypheic", b"ftypheix", b"ftypmif1"):
         message = "is a HEIC picture, which is not read"
     else:
         raise Error("is not a picture", where=where, hint="use JPEG, PNG or the like")

@@ -173,7 +173,8 @@ def _on_device(session: Session, items: list[Prepared], rows: int) -> Any:
 
     device, first = find_device(session.options.device), items[0]
     raw = [item.data for item in items if not item.is_fitted]
-    fitted = session.derived(Fitter, first.preparation, first.size, device)(raw) if raw else []
+    fit = session.derived(Fitter, first.preparation, first.size, device)
+    fitted = fit(raw) if raw else torch.empty(0)
     if len(raw) == rows:
         return fitted
     rest = iter(fitted)

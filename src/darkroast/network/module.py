@@ -53,13 +53,13 @@ class Module(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         """Graphs hold functions, so the definition is stored, and they are built again."""
         return {
-            **super().__getstate__(),
+            **super().__getstate__(),  # type: ignore[no-untyped-call]
             "_session": self._session.definition,
             "_interpreters": None,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._start(state["_session"])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Module":

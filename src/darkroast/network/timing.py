@@ -82,7 +82,7 @@ def _peak(threads: int) -> float | None:
     from darkroast.engines.native.target import host
 
     target = host()
-    return target and peak_flops(target) * min(threads, usable_cores())
+    return peak_flops(target) * min(threads, usable_cores()) if target else None
 
 
 def _within_the_pass(

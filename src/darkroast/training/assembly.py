@@ -199,7 +199,9 @@ def _override(solver: SolverFile, overrides: Overrides) -> None:
         ratio, message.max_iter = total / (message.max_iter or total), total
         message.stepsize = max(round(message.stepsize * ratio), 1)
         message.stepvalue[:] = [round(at * ratio) for at in message.stepvalue]
-    solver.settings = replace(solver.settings, schedule=solver.schedule(), max_iter=message.max_iter)
+    solver.settings = replace(
+        solver.settings, schedule=solver.schedule(), max_iter=message.max_iter
+    )
 
 
 def _choose_device(wanted: str | None, solver: SolverFile | None) -> str:

@@ -145,7 +145,8 @@ def performDetect(
     net, meta = _loaded(*map(os.path.abspath, (configPath, weightPath, metaPath)))
     if initOnly:
         return None
-    found = [(name.decode(), *rest) for name, *rest in detect(net, meta, imagePath, thresh)]
+    detected = detect(net, meta, imagePath, thresh)
+    found = [(name.decode(), score, box) for name, score, box in detected]
     if not showImage:
         return found
     if not makeImageOnly:

@@ -221,8 +221,9 @@ def do_nms_sort(dets: Sequence[DETECTION], num: int, classes: int, thresh: float
     """Zero a class's score where a better box of that class overlaps."""
     scores = np.array([one.prob[:classes] for one in dets[:num]]).reshape(-1, classes)
     rows, labels = scores.nonzero()
-    for index in _suppressed([dets[row] for row in rows], scores[rows, labels], labels, thresh):
-        dets[rows[index]].prob[labels[index]] = 0
+    found = [dets[row] for row in rows.tolist()]
+    for index in _suppressed(found, scores[rows, labels], labels, thresh):
+        found[index].prob[labels[index]] = 0
 
 
 def do_nms_obj(dets: Sequence[DETECTION], num: int, classes: int, thresh: float) -> None:

@@ -77,7 +77,7 @@ def blobFromImages(
         width, height = map(int, size)
     if min(width, height) < 1:
         raise Error(f"the size is {tuple(size)}, but a width and a height are needed")
-    factor = np.float32(1 if scalefactor is None else scalefactor)
+    factor = np.asarray(1 if scalefactor is None else scalefactor, np.float32)
     factor = per_channel(factor, channels) if factor.size > 1 else factor.reshape(1)
     shift = per_channel(mean, channels)
     if ddepth not in (_CV_32F, _CV_8U, None):

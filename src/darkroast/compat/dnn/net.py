@@ -310,7 +310,7 @@ class Net(StandIn):
 
 def _with_outputs(graph: Graph, parts: Sequence[Part | str]) -> Graph:
     """A string names a Caffe blob. The outputs are named by position, as "part.output"."""
-    net, blobs, outputs = Builder(graph), graph.named_values(), {}
+    net, blobs, outputs = Builder(graph), graph.named_values(), dict[str, str]()
     for position, part in enumerate(parts):
         if isinstance(part, Part):
             values = [value.name for value in part.outputs(net, part.layer)]

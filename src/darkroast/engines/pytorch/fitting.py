@@ -40,13 +40,13 @@ class Fitter:
             x = torch.cat([x[..., :3].flip(3), x[..., 3:]], 3)
         if self._mean is not None:
             x.sub_(self._mean)
-        return x.mul_(self._preparation.scale).permute(0, 3, 1, 2)
+        return torch.permute(x.mul_(self._preparation.scale), (0, 3, 1, 2))
 
     def _tables_for(self, sources: tuple[Size, ...]) -> list[Tensor]:
         """Each axis's two taps as offsets in the packed pixels (2, N, length), with the second's
         weights (N, length), and where the pictures lie (N, H, W).
         """
-        rows, down, columns, across, inside = ([] for _ in range(5))  # type: ignore[var-annotated]
+        rows, down, columns, across, inside = ([] for _ in range(5))
         (width, height), aligned, start = self._size, self._preparation.aligned_corners, 0
         for w, h in sources:
             (scaled_w, scaled_h), (left, top) = self._preparation.placement((w, h), self._size)

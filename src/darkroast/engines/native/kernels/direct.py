@@ -110,16 +110,13 @@ class _Taps(Struct):
 
     def prefetch(self, code: Code, source: NHWC, origin: Floats, indices: Sequence[Int]) -> None:
         """The last taps of these windows, which the windows before them did not reach."""
-        rows, columns = self.windows
-        for row in code.range(rows.size, start=(rows.size - rows.stride).at_least(0)):
-            for column in code.range(
-                columns.size, start=(columns.size - columns.stride).at_least(0)
-            ):
+        (rows, columns), table = self.windows, code.scratch.cast(Words)
+        top, left = ((axis.size - axis.stride).at_least(0) for axis in self.windows)
+        for row in code.range(rows.size, start=top):
+            for column in code.range(columns.size, start=left):
                 pixel = row * rows.dilation * source.width + column * columns.dilation
                 for index in indices:
-                    (
-                        origin + pixel * source.pitch + code.scratch.cast(Words)[index * _TABLE]
-                    ).prefetch()
+                    (origin + pixel * source.pitch + table[index * _TABLE]).prefetch()
 
     def each(
         self, code: Code, source: NHWC, origin: Floats, indices: Sequence[Int]
@@ -154,7 +151,7 @@ def _convolve(
     distance: Int,
     share: Int,
 ) -> None:
-    """Many weights stream from memory, so each panel meets all the pixels while the next is fetched.
+    """Many weights come from memory, so each panel meets all the pixels while the next is fetched.
 
     With few, each group of pixels meets all the panels. Either way, each tile fetches a `share` of
     the inputs of the pixels that are `distance` ahead, and where its successor will be stored.
@@ -171,12 +168,10 @@ def _convolve(
         origin = source.at(0, channel // group_outputs * inputs if group_outputs else 0)
         successor = (top, channel + width) if ahead else (top + height, channel)
         for operand, i in itertools.product((*output.tensors, target), range(height)):
-            for at in range(0, width, line):
-                (operand.at(*successor) + operand.pitch * i + at).prefetch()
-        part, indices = (
-            (channel - lowest) // width * share,
-            [top - first + i for i in range(height)],
-        )
+            for offset in range(0, width, line):
+                (operand.at(*successor) + operand.pitch * i + offset).prefetch()
+        part = (channel - lowest) // width * share
+        indices = [top - first + i for i in range(height)]
         for at in code.range((part + share).at_most(inputs), start=part, step=line):
             if taps:
                 taps.prefetch(code, source, origin + at, [index + distance for index in indices])

@@ -236,12 +236,8 @@ class _Window(Struct):
 
     def _reduce(self, rows: Sequence[Floats], pitch: int, channel: Int) -> list[Vector]:
         """The results of a run of windows, from where the first one starts in each of its rows."""
-        code, wide, stride, dilation = (
-            channel.code,
-            self.size[1],
-            self.strides[1],
-            self.dilations[1],
-        )
+        code, wide = channel.code, self.size[1]
+        stride, dilation = self.strides[1], self.dilations[1]
         offsets = [[k * stride + j * dilation for j in range(wide)] for k in range(self.run)]
         used = sorted({offset for own in offsets for offset in own})
         if not (self.weights and self.bias):

@@ -6,6 +6,7 @@ blocks. A task does all three parts for a block. Where blocks are too few to sha
 transform is a step of its own, and tasks divide the outputs into spans.
 """
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ from darkroast.engines.native.kernels.transforms import (
 )
 from darkroast.engines.native.plan import Plan, Region, View, ceil_div, round_up
 from darkroast.engines.native.target import Target
+from darkroast.graph.core import Array
 
 _CHUNK = 16  # channels of one tile that lie together
 _UNROLL = 4  # with more, LLVM's scheduler spills the accumulators for some CPUs
@@ -56,7 +58,7 @@ def choose(plan: Plan, convolution: Convolution) -> Form | None:
         products, reading = form.n**2 * max(tiles, 4), form.weights * _PER_READ
         # Reading the weights mostly overlaps the arithmetic.
         each = max(products, reading) + min(products, reading) / 4 + form.weights * packing
-        transforms = _PER_VALUE / form.stride**0.5 * form.n**2 * tiles * sum(padded)
+        transforms = _PER_VALUE / math.sqrt(form.stride) * form.n**2 * tiles * sum(padded)
         return padded[0] * padded[1] * each + transforms
 
     if plan.optimize == "none" or convolution.groups > 1 or not forms:
@@ -188,14 +190,13 @@ def convolve(
     )
 
 
-def _order(form: Form) -> np.ndarray:
-    """Each point, its weights, the next weights and the next point. Those that share are together."""
+def _order(form: Form) -> Array:
+    """Each point, its weights, the next weights and the next point, in the weights' order."""
     each = np.array(form.weight_of_point)
     weights = np.add.outer(each * (each[-1] + 1), each).ravel()
     points = np.argsort(weights, kind="stable")
-    return np.stack([points, weights[points], weights[points] + 1, np.roll(points, -1)], 1).astype(
-        np.int64
-    )
+    columns = [points, weights[points], weights[points] + 1, np.roll(points, -1)]
+    return np.stack(columns, 1, dtype=np.int64)
 
 
 class _Grid(Struct):
@@ -308,14 +309,14 @@ def _transform_inputs(
                         for j, x in enumerate(values):
                             half = code.scratch + i * _SLAB + at + j * n * _SLAB
                             half.store(x.where(is_real, 0) if ragged else x)
-            for j in code.range(n):
+            for column in code.range(n):
                 for chunk in code.range(count, step=_CHUNK):
-                    place = points + j * grid.plane + (slab + chunk) * grid.rows + row * _CHUNK
+                    place = points + column * grid.plane + (slab + chunk) * grid.rows + row * _CHUNK
                     for lane in range(0, _CHUNK, code.lanes):
-                        halves = code.scratch + j * (n * _SLAB) + chunk + lane
-                        values = [(halves + i * _SLAB).load() for i in range(n)]
-                        for i, x in enumerate(transform_input(form, values)):
-                            (place + grid.plane * (i * n) + lane).store(x)
+                        halves = code.scratch + column * (n * _SLAB) + chunk + lane
+                        values = [(halves + k * _SLAB).load() for k in range(n)]
+                        for k, x in enumerate(transform_input(form, values)):
+                            (place + grid.plane * (k * n) + lane).store(x)
 
 
 def _multiply(
