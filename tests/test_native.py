@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from support import assert_close, cfg, needs_native, noise, prototxt, randomised
 import darkroast
 from darkroast.engines import cores, native
 from darkroast.engines.native import runner, self_check
-from darkroast.engines.native.kernels import winograd
+from darkroast.engines.native.kernels import strassen, winograd
 from darkroast.engines.native.kernels.transforms import Form
 from darkroast.engines.native.target import TARGETS, host
 from darkroast.network.network import session_of
@@ -390,3 +391,16 @@ def test_quotas_and_little_cores_are_respected(monkeypatch, files, usable, fast)
     monkeypatch.setattr(cores, "_ROOT", Path())
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
     assert (cores.usable_cores(), cores.fast_cores()) == (usable, fast)
+
+
+def test_a_wide_pointwise_layer_keeps_small_outputs_and_pictures_apart():
+    definition = prototxt(convolution("num_output: 1024 kernel_size: 1"), shape=(2, 1024, 15, 15))
+    net, x = darkroast.load(definition, engine="native", threads=2), noise(2, 1024, 15, 15)
+    sizes = np.random.default_rng(0).choice([1e-5, 1, 1e5], (1024, 1)).astype(np.float32)
+    weights = noise(1024, 1024, seed=2) / 32
+    net.params["l0"][0] = (weights * sizes)[..., None, None]
+    x[0] = np.nan
+    with mock.patch.object(strassen, "convolve", wraps=strassen.convolve) as chosen:
+        (y,) = net.forward(x).values()
+    assert chosen.called
+    assert_close(y[1].reshape(1024, -1) / sizes, weights @ x[1].reshape(1024, -1), 2e-5)

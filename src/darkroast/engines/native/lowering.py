@@ -6,7 +6,16 @@ from dataclasses import replace
 
 from darkroast.engines.native.coverage import GEMMS, POOLS, VIEWS
 from darkroast.engines.native.fusing import Group, epilogue_of, fuse
-from darkroast.engines.native.kernels import dense, direct, layout, lines, pools, sliding, winograd
+from darkroast.engines.native.kernels import (
+    dense,
+    direct,
+    layout,
+    lines,
+    pools,
+    sliding,
+    strassen,
+    winograd,
+)
 from darkroast.engines.native.kernels.epilogue import Epilogue
 from darkroast.engines.native.kernels.operations import Convolution, ConvWeights, Pool, Windowed
 from darkroast.engines.native.plan import Plan, Port, View
@@ -144,6 +153,8 @@ def add_chain(plan: Plan, chain: Sequence[Windowed]) -> None:
         lines.convolve_planes(own, first)
     elif form := winograd.choose(plan, first):
         winograd.convolve(own, first, form, last if len(chain) > 1 else None)
+    elif strassen.pays(plan, first):
+        strassen.convolve(own, first)
     elif dense.suits(first):
         dense.multiply(own, first)
     else:

@@ -86,11 +86,11 @@ def _with_ones(matrix: Array) -> tuple[Array, Array]:
 
 def _mix(factors: Sequence[Array], line: Sequence[Vector]) -> Sequence[Vector]:
     for matrix in factors:
-        line = [_weighted_sum(line, row) for row in matrix.tolist()]
+        line = [weighted_sum(line, row) for row in matrix.tolist()]
     return line
 
 
-def _weighted_sum(values: Sequence[Vector], weights: Sequence[float]) -> Vector:
+def weighted_sum(values: Sequence[Vector], weights: Sequence[float]) -> Vector:
     terms = sorted(zip(values, weights), key=lambda term: term[1] != 1)
     return reduce(add, (value * weight for value, weight in terms if weight))
 
