@@ -205,6 +205,19 @@ def test_a_dump_of_version_1_opens(reference):
     assert "upgrade darkroast" in run("diff", "old", "a", status=2).err
 
 
+def test_an_export_keeps_the_metadata_and_outputs_of_version_1():
+    shutil.copytree(Path(__file__).parent / "stored/onnx-1", "old")
+    darkroast.load("old/net.cfg", "old/net.weights", names=["cat"]).save("net.onnx")
+    old, new = map(onnxruntime.InferenceSession, ["old/net.onnx", "net.onnx"])
+    assert old.get_modelmeta().custom_metadata_map == new.get_modelmeta().custom_metadata_map
+    names, feeds = (
+        [y.name for y in old.get_outputs()],
+        {old.get_inputs()[0].name: noise(1, 3, 4, 4)},
+    )
+    for before, after in zip(old.run(names, feeds), new.run(names, feeds)):
+        assert_close(after, before, 1e-6)
+
+
 @pytest.mark.parametrize("flags", [(), ("--fp16",)])
 def test_decoded_onnx_at_another_size(flags):
     run(
