@@ -9,7 +9,6 @@ was left alone. DIR is an empty folder on a small file system, such as a 16 MB t
 
 import argparse
 import random
-import signal
 import subprocess
 import sys
 import tempfile
@@ -94,7 +93,7 @@ def kill_repeatedly(solver_path, out, kills):
         time.sleep(random.uniform(0, 0.1))
         if kill % 2 == 0:
             wait_for(lambda: any(out.glob(".*.part")), process)
-        process.send_signal(signal.SIGKILL)
+        process.kill()
         process.communicate()
         torn += any(out.glob(".*.part"))
         resumed = check_files(solver_path, out, checked)

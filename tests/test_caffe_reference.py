@@ -83,6 +83,8 @@ def test_backward(case, device):
 def test_data(case):
     if case.folder.name == "data_memory":
         pytest.skip("only pycaffe can feed MemoryData: test_compat.py replays this case")
+    if "leveldb" in case.folder.name:
+        pytest.importorskip("plyvel")
     recorded, net = case.open(), load(case)
     for index in range(case.meta["batches"]):
         expected = under(recorded, f"batch/{index}/")
@@ -151,7 +153,7 @@ def test_resume_from_caffes_snapshot(case, which):
 def test_snapshots_hold_what_caffes_do(case):
     case.open()
     for path in Path().glob("snap_*"):
-        path.rename(write(f"theirs/{path}", ""))
+        path.replace(write(f"theirs/{path}", ""))
     for name in ("solver.prototxt", "solver_hdf5.prototxt"):
         darkroast.Solver(name, weights="net.caffemodel").solve()
     written = {path.name for path in Path().glob("snap_*") if path.suffix != ".resume"}

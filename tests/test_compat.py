@@ -184,6 +184,8 @@ def test_caffe_time():
 
 @pytest.mark.parametrize("flags", [(), ("-backend", "leveldb"), ("--encoded=true",)])
 def test_databases_and_means(flags):
+    if "leveldb" in flags:
+        pytest.importorskip("plyvel")
     images = (
         np.array(
             [caffe.io.load_image(picture(f"in/{index}.png", seed=index)) for index in range(3)]

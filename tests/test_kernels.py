@@ -5,6 +5,7 @@ that is compiled once meets many of them cheaply.
 """
 
 import itertools
+import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -261,6 +262,7 @@ SYSTEMS = {
 def test_every_kernel_compiles_for_other_systems(system, monkeypatch):
     """Code for the wrong CPU would abort the process, and a call of a library might not link."""
     (target, magic), kernels = SYSTEMS[system], {}
+    magic = b"\x7fELF" if os.name == "nt" else magic  # all that llvmlite's JIT makes there
 
     def address_of(step):
         kernels[step.kernel] = step

@@ -116,6 +116,7 @@ CASES = {
     "detect agnostic": {"images/0.png": "images/0.png --threshold 0.01"},
     "detect save": {"images/0.png": "images/0.png --out found"},
 }
+CHOSEN_ON = ("flip",)  # flags without a default, which the plain use turns on
 # It grants leave to run code, which a cfg never asks for. Tests of Python layers cover it.
 PERMISSIONS = ("allow-python",)
 
@@ -228,7 +229,8 @@ def test_each_option_of_a_command_is_honoured_or_refused(project, command):
         if words not in plain:
             plain[words], _ = effects(project, command, words)
         if parameter.is_flag:
-            given = [(parameter.secondary_opts if parameter.default else parameter.opts)[0]]
+            is_on = parameter.default or option in CHOSEN_ON
+            given = [(parameter.secondary_opts if is_on else parameter.opts)[0]]
         else:
             given = [f"--{option}", VALUES.get(f"{command} {option}") or VALUES[option]]
         done, said = effects(project, command, [*words, *given])

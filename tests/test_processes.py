@@ -134,6 +134,7 @@ look()
 """
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="torchrun needs libuv, which it lacks there")
 def test_one_restart_is_enough_after_a_worker_dies_and_the_end_is_clean():
     caffe_run(4)
     launch = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2

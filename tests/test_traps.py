@@ -155,7 +155,7 @@ def test_bad_labels(line, words):
     dataset()
     write("images/1.txt", f"0 .5 .5 .2 .2\n{line}\n")
     message = run("train", detector(), "--data", "obj.data", status=2).err
-    assert "images/1.txt:2" in message and words in message
+    assert str(Path("images/1.txt:2")) in message and words in message
 
 
 def test_label_out_of_range_in_an_lmdb():
@@ -236,7 +236,7 @@ def test_bad_pictures_are_reported_and_the_rest_are_done(weights):
     outcome = run(
         "detect", "net.cfg", "net.weights", "in", "absent.jpg", "--json", "--out", "out", status=2
     )
-    assert [entry["source"] for entry in outcome.json] == ["in/good.jpg"] and Path(
+    assert [entry["source"] for entry in outcome.json] == [str(Path("in/good.jpg"))] and Path(
         "out/good.jpg"
     ).exists()
     assert "cut.jpg: is damaged" in outcome.err and "absent.jpg: no such file" in outcome.err

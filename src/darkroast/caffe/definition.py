@@ -285,17 +285,14 @@ def _source_shapes(source: Source, wanted: tuple[int, ...] | None) -> list[tuple
     try:
         shapes = source.shapes()
     except Error as error:
-        row = (
-            source.declared_row_shape()
-            if wanted is None
-            else wanted[-3:]
-            if len(wanted) > 2
-            else wanted[-1:]
-        )
+        if wanted is None:
+            row = source.declared_row_shape()
+        else:
+            row = wanted[-3:] if len(wanted) > 2 else wanted[-1:]
         if row is None:
+            reason = f"{error.where}: {error.message}" if error.where else error.message
             raise Error(
-                f"layer {source.layer.name} has no shape without its data ({error.where}: "
-                f"{error.message})",
+                f"layer {source.layer.name} has no shape without its data ({reason})",
                 where=source.place,
                 hint=(
                     "pass input_shape (--input-shape 1,3,32,32), or mend that"

@@ -45,13 +45,10 @@ def move_weights(stock: Session, fresh: Collection[str], target: Session, task: 
         kept = (sources >= 0) & (layer.name not in fresh)
         for key in layer.params:
             role, rows = target.graph.params[key].role, initial[key].copy()
-            rows = (
-                biases.copy()
-                if role == "bias"
-                else rows * _NEW_SCALE
-                if role == "weights"
-                else rows
-            )
+            if role == "bias":
+                rows = biases.copy()
+            elif role == "weights":
+                rows *= _NEW_SCALE
             rows[kept] = stock.weights[key][sources[kept]]
             target.weights[key] = rows
 

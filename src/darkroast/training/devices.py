@@ -41,7 +41,8 @@ def _supervise(world: int, command: Sequence[str]) -> int:
     """Not torchrun, which ends a job on SIGHUP, and kills it 30 seconds after asking it to stop."""
     from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-    store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    has_libuv = sys.platform != "win32"
+    store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False, use_libuv=has_libuv)
     shared = {
         "OMP_NUM_THREADS": str(max(usable_cores() // world, 1)),
         **os.environ,
