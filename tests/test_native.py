@@ -290,10 +290,10 @@ def in_a_new_process(*absent):
 
 
 def test_kernels_are_kept_checked_and_optional():
-    np.save("x", noise(1, 3, 64, 64))
-    expected = large().forward(np.load("x.npy"))["1"]
     self_check.failure(host())  # its kernels serve only once, so they are left out below
     others = set(Path(".cache").glob("**/kernel.o"))
+    np.save("x", noise(1, 3, 64, 64))
+    expected = large().forward(np.load("x.npy"))["1"]
     assert_close(in_a_new_process("onnxruntime"), expected, 0)
     kept = {path: path.stat() for path in set(Path(".cache").glob("**/kernel.o")) - others}
     assert_close(in_a_new_process(), expected, 0)

@@ -105,6 +105,7 @@ CASES = {
     "partial": FIRST_LAYERS,
     "seed": {name: f"{short} --partial --seed 0" for name, short in FIRST_LAYERS.items()},
     "train partial": {"obj.data": "obj.data --weights longer.weights"},
+    "finetune partial": {"net.weights": "longer.weights"},
     "check data": {"obj.data": "--data obj.data"},
     "anchors data": {"obj.data": "--data obj.data"},
     "new data": {"--classes": "", "3": ""},

@@ -236,9 +236,8 @@ def test_bad_pictures_are_reported_and_the_rest_are_done(weights):
     outcome = run(
         "detect", "net.cfg", "net.weights", "in", "absent.jpg", "--json", "--out", "out", status=2
     )
-    assert [entry["source"] for entry in outcome.json] == [str(Path("in/good.jpg"))] and Path(
-        "out/good.jpg"
-    ).exists()
+    assert [Path(entry["source"]) for entry in outcome.json] == [Path("in/good.jpg")]
+    assert Path("out/good.jpg").exists()
     assert "cut.jpg: is damaged" in outcome.err and "absent.jpg: no such file" in outcome.err
 
 

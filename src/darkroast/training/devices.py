@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -39,16 +40,13 @@ def launch_on(devices: str, arguments: Sequence[str], device: str | None = None)
 
 def _supervise(world: int, command: Sequence[str]) -> int:
     """Not torchrun, which ends a job on SIGHUP, and kills it 30 seconds after asking it to stop."""
-    from torch.distributed import TCPStore  # type: ignore[attr-defined]
-
-    has_libuv = sys.platform != "win32"
-    store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False, use_libuv=has_libuv)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        free_port = probe.getsockname()[1]
     shared = {
         "OMP_NUM_THREADS": str(max(usable_cores() // world, 1)),
         **os.environ,
         "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(store.port),
-        "TORCHELASTIC_USE_AGENT_STORE": "True",  # rank 0 is a client of the store too
+        "MASTER_PORT": str(free_port),
         "WORLD_SIZE": str(world),
         "LOCAL_WORLD_SIZE": str(world),
     }
