@@ -125,11 +125,11 @@ def test_resize_under_one_only_shrinks(resize, widest):
 def test_half_of_a_mosaics_windows_start_at_the_far_corner():
     mosaics = plan(only(ramp(200, 200)), rows=200, jitter=0.3, mosaic=True).examples
     at_corner = []
-    for tiles in filter(lambda tiles: len(tiles) == 4, mosaics):
+    for patches in filter(lambda patches: len(patches) == 4, mosaics):
         # A window that is lower than the picture has no padding there, so it ends at the cut.
-        *_, step, top = tiles[0].matrix
+        *_, step, top = patches[0].matrix
         if step * 64 < 200:
-            at_corner.append(abs(step * (tiles[0].region[3] - 64) + top) < 1e-6)
+            at_corner.append(abs(step * (patches[0].region[3] - 64) + top) < 1e-6)
     assert len(at_corner) > 30 and 0.35 < np.mean(at_corner) < 0.65
 
 

@@ -113,10 +113,10 @@ def test_a_stopped_run_ends_with_the_same_bytes(stock, monkeypatch):
 
 
 def test_the_first_version_of_the_state_opens():
-    from darkroast.finetuning.folder import Folder
+    from darkroast.finetuning.folder import RunFiles
 
     shutil.copytree(STORED / "finetune-1", "run/checkpoints")
-    with Folder.claimed("run", (".cfg", ".weights")) as folder:
+    with RunFiles.claimed("run", (".cfg", ".weights")) as folder:
         state = folder.read_state()
     assert (state.seed, state.budget, state.progress.rate_factor) == (3, Budget(15), 0.25)
 

@@ -21,7 +21,7 @@ from darkroast.engines.native.kernels import direct, layout, pools, strassen, wi
 from darkroast.engines.native.kernels.epilogue import Epilogue
 from darkroast.engines.native.kernels.operations import Convolution, ConvWeights, Pool
 from darkroast.engines.native.kernels.transforms import FORMS, Form
-from darkroast.engines.native.plan import Plan, Port, Region
+from darkroast.engines.native.plan import CallerArray, Plan, Region
 from darkroast.engines.native.target import AVX2, AVX512, NEON, TARGETS, host
 from darkroast.graph.windows import Window
 from darkroast.images import fitting
@@ -99,7 +99,7 @@ class Trial:
         plan, y, chain = Plan(target, self.threads), noise(*self.shape), []
         source = plan.new_view(*self.shape)
         if self.stem:
-            plan.inputs["x"] = Port(self.shape)
+            plan.inputs["x"] = CallerArray(self.shape)
         else:
             layout.read(plan, "x", source)
         for layer in self.layers:

@@ -11,7 +11,7 @@ from darkroast.caffe.layers.regions import is_python_proposal
 from darkroast.caffe.python_layers import HostFunction, PythonFunction, PythonSource
 from darkroast.caffe.records import Transform
 from darkroast.caffe.schema import Message, enum_name, given, message_class
-from darkroast.caffe.sources import SOURCES, Source
+from darkroast.caffe.sources import SOURCES, DataSource
 from darkroast.caffe.upgrade import upgrade
 from darkroast.caffe.wiring import Wiring, known_types
 from darkroast.errors import Error, Place, warn
@@ -113,7 +113,7 @@ class CaffeDefinition:
         self._notices: list[tuple[str, Place]] = []
         self._preset: Collection[str] = ()
         self._functions: dict[int, HostFunction] = {}
-        self.sources: list[Source] = []
+        self.sources: list[DataSource] = []
         self.input_shapes: dict[str, tuple[int, ...]] = {}
         self._idle = [
             (n, Place(self.path)) for n in fields.check(net.message, "the net", Place(self.path))
@@ -131,7 +131,7 @@ class CaffeDefinition:
 
     def _check_fields(self, layer: Message, place: Place) -> None:
         fields.refuse_unknown_blocks(layer, place)
-        if SOURCES.get(layer.type) is not Source:  # reading its records is refused as a whole
+        if SOURCES.get(layer.type) is not DataSource:  # reading its records is refused as a whole
             self._idle += [(n, place) for n in fields.check(layer, f"layer {layer.name}", place)]
 
     def _is_included(self, layer: Message, place: Place) -> bool:
@@ -280,7 +280,7 @@ def _reopen(
     return CaffeDefinition(net, state, allow_python=allow_python, input_shapes=shapes)
 
 
-def _source_shapes(source: Source, wanted: tuple[int, ...] | None) -> list[tuple[int, ...]]:
+def _source_shapes(source: DataSource, wanted: tuple[int, ...] | None) -> list[tuple[int, ...]]:
     """From the first record if it can be read, else from the caller or the definition."""
     try:
         shapes = source.shapes()

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from darkroast.caffe.schema import Message
-from darkroast.caffe.sources import Source
+from darkroast.caffe.sources import DataSource
 from darkroast.errors import Error, Place
 from darkroast.graph.core import Array
 
@@ -155,7 +155,7 @@ class PythonFunction:
         return [blob.diff for blob in self._bottom]
 
 
-class PythonSource(Source):
+class PythonSource(DataSource):
     """A Python layer without bottoms. It keeps its own position, which a snapshot cannot hold."""
 
     prefetches = False

@@ -34,7 +34,7 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-class Source:
+class DataSource:
     """A data layer whose records cannot be read here, and the base of those whose can."""
 
     options_field = "data_param"
@@ -118,7 +118,7 @@ class Source:
         return files.locate(name, self.place.file)
 
 
-class DatabaseSource(Source):
+class DatabaseSource(DataSource):
     @cached_property
     def _database(self) -> Database:
         return Database(self.path(self.options.source))
@@ -143,7 +143,7 @@ class DatabaseSource(Source):
         ], origins
 
 
-class ImageSource(Source):
+class ImageSource(DataSource):
     options_field = "image_data_param"
 
     @cached_property
@@ -204,7 +204,7 @@ class ImageSource(Source):
         return set()
 
 
-class HDF5Source(Source):
+class HDF5Source(DataSource):
     options_field = "hdf5_data_param"
 
     @cached_property
@@ -265,7 +265,7 @@ class HDF5Source(Source):
         return arrays, [f"{self._files[file][0]}, row {row}" for file, row in zip(file_of, row_of)]
 
 
-class MemorySource(Source):
+class MemorySource(DataSource):
     options_field = "memory_data_param"
     prefetches = False
     arrays: tuple[Array, Array] | None = None
@@ -289,7 +289,7 @@ class MemorySource(Source):
         return arrays, [f"row {row} of the arrays" for row in rows]
 
 
-class DummySource(Source):
+class DummySource(DataSource):
     options_field = "dummy_data_param"
     prefetches = False
 
@@ -318,12 +318,12 @@ class DummySource(Source):
         return arrays, [str(self.place)]
 
 
-SOURCES: dict[str, type[Source]] = {
+SOURCES: dict[str, type[DataSource]] = {
     "Data": DatabaseSource,
     "ImageData": ImageSource,
     "HDF5Data": HDF5Source,
     "MemoryData": MemorySource,
     "DummyData": DummySource,
-    "WindowData": Source,
-    "AnnotatedData": Source,
+    "WindowData": DataSource,
+    "AnnotatedData": DataSource,
 }

@@ -21,7 +21,7 @@ from darkroast.cli.overrides import BatchOption, RateOption, SizeOption, checked
 from darkroast.errors import Error, require_torch
 
 if TYPE_CHECKING:
-    from darkroast.finetuning.run import Outcome
+    from darkroast.finetuning.run import Finetuned
 
 
 def finetune(
@@ -132,7 +132,7 @@ def finetune(
         )
 
 
-def _closing_lines(outcome: "Outcome") -> list[str]:
+def _closing_lines(outcome: "Finetuned") -> list[str]:
     folder, scores, valid = outcome.folder, outcome.scores, outcome.dataset.splits["valid"]
     if scores is None:
         return []

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from darkroast.network.detecting import Detector
     from darkroast.network.pictures import Prepared
     from darkroast.network.results import Frame
-    from darkroast.network.saving import Saver
+    from darkroast.network.saving import OutputFolder
     from darkroast.network.session import Session
 
 _PICTURES_WORTH_OPTIMISING_FOR = 8
@@ -149,11 +149,11 @@ def detect(
     with stopping_cleanly(), ExitStack() as stack:
         saver = None
         if out:
-            from darkroast.network.saving import Saver
+            from darkroast.network.saving import OutputFolder
 
             read = [definition, weights, *loading.files, *(source.path for source in inputs.all)]
             saver = stack.enter_context(
-                Saver(
+                OutputFolder(
                     out, kinds or ["pictures"], inputs.all, class_names(session), files.Inputs(read)
                 )
             )
@@ -173,7 +173,7 @@ class _Run:
     """While this thread draws and writes one frame, another detects in the next."""
 
     def __init__(
-        self, finder: "Detector", printer: _Printer, saver: "Saver | None", *, clips: bool
+        self, finder: "Detector", printer: _Printer, saver: "OutputFolder | None", *, clips: bool
     ) -> None:
         self._finder, self._printer, self._saver, self._clips = finder, printer, saver, clips
 

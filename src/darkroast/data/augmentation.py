@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from darkroast.data.tiles import Colours
+from darkroast.data.patches import Colours
 
 
 @dataclass(frozen=True)

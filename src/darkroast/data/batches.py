@@ -14,9 +14,9 @@ import numpy as np
 from darkroast.data.augmentation import Augmentation, random_scale
 from darkroast.data.classifier_views import classifier_example
 from darkroast.data.detector_views import detector_example
+from darkroast.data.patches import BatchPlan, OpenPicture
 from darkroast.data.samples import Sample
 from darkroast.data.shard import Shard
-from darkroast.data.tiles import BatchPlan, Source
 from darkroast.errors import Error
 from darkroast.graph.core import Array
 from darkroast.images.fitting import Size
@@ -36,7 +36,7 @@ class BatchPlanner:
     passes: int  # in one iteration
     max_iter: int
 
-    def plan(self, index: int, shard: Shard, read: Callable[[int], Source]) -> BatchPlan:
+    def plan(self, index: int, shard: Shard, read: Callable[[int], OpenPicture]) -> BatchPlan:
         """`read` gives a sample's picture, or else another sample's."""
         rows, channels, _, declared_width = self.shape
         width, height = size = self.size(index // self.passes, shard.seed)
@@ -47,7 +47,7 @@ class BatchPlanner:
             max_crop=round(self.options.max_crop * zoom),
         )
 
-        def draw(random: np.random.Generator) -> Source:
+        def draw(random: np.random.Generator) -> OpenPicture:
             return read(int(random.integers(len(self.samples))))
 
         make = detector_example
@@ -58,8 +58,8 @@ class BatchPlanner:
             epoch, turn = divmod(position, len(self.samples))
             first = read(int(shard.order(len(self.samples), _ORDER, epoch)[turn]))
             random = np.random.default_rng([shard.seed, _VIEW, position])
-            tiles, truth = make(self.samples, first, partial(draw, random), size, options, random)
-            examples.append(tiles)
+            patches, truth = make(self.samples, first, partial(draw, random), size, options, random)
+            examples.append(patches)
             truths.append(truth)
         return BatchPlan((rows, channels, height, width), examples, self._stacked(truths))
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from darkroast.data.augmentation import Augmentation, random_scale
+from darkroast.data.patches import Draw, OpenPicture, Patch, Region
 from darkroast.data.samples import Sample
-from darkroast.data.tiles import Draw, Region, Source, Tile
 from darkroast.graph.core import Array
 from darkroast.images.fitting import Size
 
@@ -17,30 +17,30 @@ _DEFAULT_BLUR = 15
 
 def classifier_example(
     samples: Sequence[Sample],
-    first: Source,
+    first: OpenPicture,
     draw: Draw,
     size: Size,
     options: Augmentation,
     random: np.random.Generator,
     classes: int,
-) -> tuple[list[Tile], Array]:
-    """The tiles, and each class's share of them."""
-    tiles, truth = [_view(first, size, options, random)], np.zeros(classes, np.float32)
+) -> tuple[list[Patch], Array]:
+    """The patches, and each class's share of them."""
+    patches, truth = [_view(first, size, options, random)], np.zeros(classes, np.float32)
     kinds = [kind for kind in ("mixup", "cutmix", "mosaic") if getattr(options, kind)]
     kind = kinds[random.integers(len(kinds))] if kinds and random.random() < 0.5 else None
     opacity = 0.5 if kind == "mixup" else 1.0
     for region in _regions(kind, size, random):
         guest, (left, top, right, bottom) = draw(), region
-        tiles.append(replace(_view(guest, size, options, random), region=region, opacity=opacity))
+        patches.append(replace(_view(guest, size, options, random), region=region, opacity=opacity))
         share = (right - left) * (bottom - top) / math.prod(size)
         truth[samples[guest.sample].label] += opacity * share
     truth[samples[first.sample].label] += 1 - truth.sum()
     if options.blur and random.random() < 0.25:
         blur = _DEFAULT_BLUR if options.blur == 1 else options.blur | 1
-        tiles = [replace(tile, blur=blur) for tile in tiles]
+        patches = [replace(patch, blur=blur) for patch in patches]
     if (eps := options.label_smooth_eps) and classes > 1:
         truth = truth * (1 - eps) + (1 - truth) * (eps / (classes - 1))
-    return tiles, truth
+    return patches, truth
 
 
 def _regions(kind: str | None, size: Size, random: np.random.Generator) -> list[Region]:
@@ -56,7 +56,9 @@ def _regions(kind: str | None, size: Size, random: np.random.Generator) -> list[
     return [(0, 0, width, height)] if kind else []
 
 
-def _view(source: Source, size: Size, options: Augmentation, random: np.random.Generator) -> Tile:
+def _view(
+    source: OpenPicture, size: Size, options: Augmentation, random: np.random.Generator
+) -> Patch:
     """Darknet crops a square of the input's longer side, and squeezes that to the input."""
     (w, h), (width, height), side = source.size, size, max(size)
     aspect = random_scale(random, options.aspect)
@@ -79,4 +81,4 @@ def _view(source: Source, size: Size, options: Augmentation, random: np.random.G
     )
     colours, (noise, seed) = options.draw_colours(random), options.draw_noise(random)
     black = (0.0,) * len(source.mean)
-    return Tile(source, (0, 0, *size), matrix, black, colours, noise=noise, noise_seed=seed)
+    return Patch(source, (0, 0, *size), matrix, black, colours, noise=noise, noise_seed=seed)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from darkroast.data.patches import OpenPicture
 from darkroast.data.samples import Sample
-from darkroast.data.tiles import Source
 from darkroast.images.fitting import Size
 from darkroast.images.reading import opening, read_picture, to_image, upright_size
 
@@ -22,7 +22,7 @@ class Decoder:
     def __init__(self, samples: Sequence[Sample], channels: int, largest: Size) -> None:
         """`largest` is the most that the network will see of a whole picture."""
         self._samples, self._channels, self._largest = samples, channels, largest
-        self.cache: dict[int, Source] | None = None
+        self.cache: dict[int, OpenPicture] | None = None
 
     def __getstate__(self) -> dict[str, object]:
         """Each worker process fills a cache of its own."""
@@ -36,14 +36,14 @@ class Decoder:
         excess = min(have / need for have, need in zip(size, self._largest)) / _DETAIL
         return next((factor for factor in _REDUCTIONS if factor <= excess), 1)
 
-    def __call__(self, sample: int) -> Source:
+    def __call__(self, sample: int) -> OpenPicture:
         if self.cache is None:
             return self._decode(sample)
         if sample not in self.cache:
             self.cache[sample] = self._decode(sample)
         return self.cache[sample]
 
-    def _decode(self, sample: int) -> Source:
+    def _decode(self, sample: int) -> OpenPicture:
         path = self._samples[sample].picture
         with opening(path) as image:
             whole = upright_size(image)
@@ -53,7 +53,7 @@ class Decoder:
         if factor > 1 and pixels.shape[1::-1] == whole:
             pixels = read_picture(to_image(pixels).reduce(factor), self._channels)
         mean = np.round(pixels[::8, ::8].mean((0, 1)))
-        return Source(sample, (pixels.shape[1], pixels.shape[0]), tuple(mean.tolist()), pixels)
+        return OpenPicture(sample, (pixels.shape[1], pixels.shape[0]), tuple(mean.tolist()), pixels)
 
 
 def free_memory() -> int:

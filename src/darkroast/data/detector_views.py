@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from darkroast.data.augmentation import Augmentation
+from darkroast.data.patches import Colours, Draw, OpenPicture, Patch, Region
 from darkroast.data.samples import Sample
-from darkroast.data.tiles import Colours, Draw, Region, Source, Tile
 from darkroast.detection.boxes import from_corners, to_corners
 from darkroast.graph.core import Array
 from darkroast.images.fitting import LETTERBOX_GREY, Size
@@ -19,7 +19,7 @@ _BACKGROUND_BLUR = 17
 class _View:
     """What was drawn at random for one picture."""
 
-    source: Source
+    source: OpenPicture
     boxes: Array
     window: Region  # in the picture's pixels; it may reach past them
     is_mirrored: bool
@@ -30,15 +30,15 @@ class _View:
 
 def detector_example(
     samples: Sequence[Sample],
-    first: Source,
+    first: OpenPicture,
     draw: Draw,
     size: Size,
     options: Augmentation,
     random: np.random.Generator,
-) -> tuple[list[Tile], Array]:
-    """The tiles, and their rows of x, y, w, h, class and weight."""
+) -> tuple[list[Patch], Array]:
+    """The patches, and their rows of x, y, w, h, class and weight."""
 
-    def view_of(source: Source) -> _View:
+    def view_of(source: OpenPicture) -> _View:
         boxes = samples[source.sample].boxes
         return _View(
             source,
@@ -54,13 +54,13 @@ def detector_example(
     view = view_of(first)
     kind = kinds[random.integers(len(kinds))] if kinds and random.random() < 0.5 else None
     if kind == "mosaic":
-        tiles, rows = _mosaic(view, lambda: view_of(draw()), size, options, random)
+        patches, rows = _mosaic(view, lambda: view_of(draw()), size, options, random)
     else:
         views = [view, view_of(draw())] if kind else [view]
         placed = [_place(view, size, options) for view in views]
-        tiles = [replace(tile, opacity=1 / n) for n, (tile, _) in enumerate(placed, 1)]
+        patches = [replace(patch, opacity=1 / n) for n, (patch, _) in enumerate(placed, 1)]
         rows = np.vstack([_rows(c, v, 1 / len(views)) for v, (_, c) in zip(views, placed)])
-    return tiles, random.permutation(rows[_is_visible(rows, size)])[: options.max_boxes]
+    return patches, random.permutation(rows[_is_visible(rows, size)])[: options.max_boxes]
 
 
 def _rows(corners: Array, view: _View, weight: float = 1) -> Array:
@@ -97,7 +97,7 @@ def _window(
     return left, top, right, bottom
 
 
-def _place(view: _View, size: Size, options: Augmentation) -> tuple[Tile, Array]:
+def _place(view: _View, size: Size, options: Augmentation) -> tuple[Patch, Array]:
     """The view as a whole example, and its boxes' corners as fractions of that, not clipped."""
     left, top, right, bottom = view.window
     if view.is_mirrored:
@@ -108,7 +108,7 @@ def _place(view: _View, size: Size, options: Augmentation) -> tuple[Tile, Array]
     if view.is_mirrored:
         corners = corners[:, [2, 1, 0, 3]]
     mean = view.source.mean
-    tile = Tile(
+    patch = Patch(
         view.source,
         (0, 0, *size),
         (width / size[0], 0, left, 0, height / size[1], top),
@@ -118,17 +118,17 @@ def _place(view: _View, size: Size, options: Augmentation) -> tuple[Tile, Array]
         noise_seed=view.noise[1],
     )
     if options.blur and view.blur_choice:
-        tile = _blurred(tile, corners.clip(0, 1) * (size * 2), view.blur_choice, options.blur)
-    return tile, corners
+        patch = _blurred(patch, corners.clip(0, 1) * (size * 2), view.blur_choice, options.blur)
+    return patch, corners
 
 
-def _blurred(tile: Tile, corners: Array, choice: int, strength: int) -> Tile:
+def _blurred(patch: Patch, corners: Array, choice: int, strength: int) -> Patch:
     sides = corners[:, 2:] - corners[:, :2]
     seen = (sides >= 1).all(1)
     if choice == 2 and strength > 1:
-        return replace(tile, blur=int(sides[seen].min(initial=8 * strength) // 8) | 1)
+        return replace(patch, blur=int(sides[seen].min(initial=8 * strength) // 8) | 1)
     sharp = (corners[seen] + (0, 0, 1, 1)).astype(int).tolist()
-    return replace(tile, blur=_BACKGROUND_BLUR, sharp=tuple(map(tuple, sharp)))
+    return replace(patch, blur=_BACKGROUND_BLUR, sharp=tuple(map(tuple, sharp)))
 
 
 def _mosaic(
@@ -137,27 +137,27 @@ def _mosaic(
     size: Size,
     options: Augmentation,
     random: np.random.Generator,
-) -> tuple[list[Tile], Array]:
+) -> tuple[list[Patch], Array]:
     """Four views meet at a point. Each is shifted, not scaled, to put its own corner there."""
     cut = (random.uniform(0.2, 0.8, 2) * size).astype(int).tolist()
-    tiles, rows = [], []
+    patches, rows = [], []
     for quadrant, view in enumerate([first, another(), another(), another()]):
         is_after = quadrant % 2 == 1, quadrant >= 2  # whether it lies right of the cut, and below
         if random.random() < 0.5:
             view = _in_outer_corner(view, is_after)
-        tile, corners = _place(view, size, options)
+        patch, corners = _place(view, size, options)
         (left, right, across), (top, bottom, down) = (
             _span(view, axis, is_after[axis], cut[axis], size[axis]) for axis in (0, 1)
         )
         region = left, top, right, bottom
-        tiles.append(replace(tile.moved(across, down), region=region))
+        patches.append(replace(patch.moved(across, down), region=region))
         corners = corners.clip(0, 1) + np.divide((across, down) * 2, size * 2)
         low, high = np.divide([(left, top) * 2, (right, bottom) * 2], size * 2)
         inside = _rows(corners.clip(low, high), view)
         # Without mosaic_bound a box keeps its hidden part, but one that is wholly hidden goes.
         kept = inside if options.mosaic_bound else _rows(corners, view)
         rows.append(kept[_is_visible(inside, size)])
-    return tiles, np.vstack(rows)
+    return patches, np.vstack(rows)
 
 
 def _in_outer_corner(view: _View, is_after: tuple[bool, bool]) -> _View:

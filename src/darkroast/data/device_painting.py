@@ -8,7 +8,7 @@ from torch import Tensor
 
 from darkroast.data.distortions import shift_hsv
 from darkroast.data.packing import PackedBatch
-from darkroast.data.tiles import EDGE
+from darkroast.data.patches import EDGE
 
 
 def paint_on_device(batch: PackedBatch, pixels: Tensor) -> Tensor:
@@ -16,11 +16,11 @@ def paint_on_device(batch: PackedBatch, pixels: Tensor) -> Tensor:
     rows, channels, height, width = batch.shape
     x = torch.arange(width, device=pixels.device).view(1, 1, -1)
     y = torch.arange(height, device=pixels.device).view(1, -1, 1)
-    tile = _top_tile(batch.integers, x, y)
+    patch = _top_patch(batch.integers, x, y)
 
     def column(table: Tensor, index: int) -> Tensor:
-        """One of the tiles' numbers, for each pixel."""
-        return table[..., index].take(tile)
+        """One of the patches' numbers, for each pixel."""
+        return table[..., index].take(patch)
 
     def taps(axis: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         centre = column(batch.reals, 3 * axis + 2).addcmul(column(batch.reals, 3 * axis), x + 0.5)
@@ -49,13 +49,13 @@ def paint_on_device(batch: PackedBatch, pixels: Tensor) -> Tensor:
     return layers if len(layers) == rows else (layers[:rows] + layers[batch.partners]) / 2
 
 
-def _top_tile(integers: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    """For each pixel of each layer, the flat index of the last tile that covers it."""
+def _top_patch(integers: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """For each pixel of each layer, the flat index of the last patch that covers it."""
     layers, count, _ = integers.shape
     indices = torch.arange(layers * count, device=x.device).view(layers, count, 1, 1)
-    tile = indices[:, 0]
+    patch = indices[:, 0]
     for index in range(1, count):
         left, top, right, bottom = integers[:, index, :4, None, None].unbind(1)
         covers = ((x >= left) & (x < right)) & ((y >= top) & (y < bottom))
-        tile = torch.where(covers, indices[:, index], tile)
-    return tile
+        patch = torch.where(covers, indices[:, index], patch)
+    return patch

@@ -1,29 +1,29 @@
-"""Painting a planned batch with NumPy, tile by tile. `device_painting` is checked against this."""
+"""Painting a planned batch with NumPy, which `device_painting` is checked against."""
 
 import numpy as np
 
 from darkroast.data.distortions import add_noise, gaussian_blur, shift_hsv
-from darkroast.data.tiles import EDGE, BatchPlan, Tile
+from darkroast.data.patches import EDGE, BatchPlan, Patch
 from darkroast.graph.core import Array
 
 
 def paint(plan: BatchPlan) -> Array:
     batch = np.empty(plan.shape, np.float32)
-    for example, tiles in zip(batch, plan.examples):
-        for tile in tiles:
-            left, top, right, bottom = tile.region
+    for example, patches in zip(batch, plan.examples):
+        for patch in patches:
+            left, top, right, bottom = patch.region
             target = example[:, top:bottom, left:right]
-            if target.size and tile.opacity == 1:
-                target[:] = _planes(tile)
+            if target.size and patch.opacity == 1:
+                target[:] = _planes(patch)
             elif target.size:
-                target += (_planes(tile) - target) * tile.opacity
+                target += (_planes(patch) - target) * patch.opacity
     return batch
 
 
-def _planes(tile: Tile) -> Array:
-    pixels, (hue, saturation, exposure) = tile.source.pixels, tile.colours
+def _planes(patch: Patch) -> Array:
+    pixels, (hue, saturation, exposure) = patch.source.pixels, patch.colours
     assert pixels is not None
-    planes = (_turned if tile.matrix[1] or tile.matrix[3] else _upright)(pixels, tile)
+    planes = (_turned if patch.matrix[1] or patch.matrix[3] else _upright)(pixels, patch)
     planes /= 255
     if len(planes) == 3 and (hue, saturation) != (0, 1):
         shift_hsv(planes, hue, saturation, exposure)
@@ -31,16 +31,16 @@ def _planes(tile: Tile) -> Array:
         # The brightest channel stops at 1, and holds the others back, as in HSV.
         brightest = planes.max(0) if len(planes) == 3 else planes
         planes *= exposure / np.maximum(brightest * exposure, 1)
-    if tile.blur > 1:
-        planes, sharp = gaussian_blur(planes, tile.blur), planes
-        for region in tile.sharp:
-            left, top, right, bottom = np.subtract(region, tile.region[:2] * 2).clip(0)
+    if patch.blur > 1:
+        planes, sharp = gaussian_blur(planes, patch.blur), planes
+        for region in patch.sharp:
+            left, top, right, bottom = np.subtract(region, patch.region[:2] * 2).clip(0)
             planes[:, top:bottom, left:right] = sharp[:, top:bottom, left:right]
-    return add_noise(planes, tile.noise, tile.noise_seed) if tile.noise else planes
+    return add_noise(planes, patch.noise, patch.noise_seed) if patch.noise else planes
 
 
-def _centres(tile: Tile) -> tuple[Array, Array]:
-    left, top, right, bottom = tile.region
+def _centres(patch: Patch) -> tuple[Array, Array]:
+    left, top, right, bottom = patch.region
     return np.arange(left, right) + 0.5, np.arange(top, bottom) + 0.5
 
 
@@ -57,13 +57,13 @@ def _taps(centres: Array, side: int) -> tuple[Array, ...]:
     )
 
 
-def _upright(pixels: Array, tile: Tile) -> Array:
-    (a, _, c, _, e, f), (height, width, channels) = tile.matrix, pixels.shape
-    x, y = _centres(tile)
+def _upright(pixels: Array, patch: Patch) -> Array:
+    (a, _, c, _, e, f), (height, width, channels) = patch.matrix, pixels.shape
+    x, y = _centres(patch)
     left, right, across, beside = _taps(a * x + c, width)
     top, bottom, down, beyond = _taps(e * y + f, height)
     flat, plane = pixels.reshape(height, -1), np.arange(channels)[:, None]
-    # Picking before converting keeps the arithmetic to the tile's size, not the picture's.
+    # Picking before converting keeps the arithmetic to the patch's size, not the picture's.
     columns = np.concatenate([left * channels + plane, right * channels + plane]).ravel()
     corners = flat[np.concatenate([top, bottom])].take(columns, axis=1).astype(np.float32)
     upper, lower = corners.reshape(2, len(top), 2, channels, len(left))
@@ -75,13 +75,13 @@ def _upright(pixels: Array, tile: Tile) -> Array:
     np.subtract(upper[:, 1], upper[:, 0], out=by_row)
     by_row *= across
     by_row += upper[:, 0]
-    planes[:, beyond] = planes[:, :, beside] = np.array(tile.fill)[:, None, None]
+    planes[:, beyond] = planes[:, :, beside] = np.array(patch.fill)[:, None, None]
     return planes
 
 
-def _turned(pixels: Array, tile: Tile) -> Array:
-    (a, b, c, d, e, f), (height, width, channels) = tile.matrix, pixels.shape
-    x, y = _centres(tile)
+def _turned(pixels: Array, patch: Patch) -> Array:
+    (a, b, c, d, e, f), (height, width, channels) = patch.matrix, pixels.shape
+    x, y = _centres(patch)
     left, right, across, beside = _taps(a * x + (b * y + c)[:, None], width)
     top, bottom, down, beyond = _taps(d * x + (e * y + f)[:, None], height)
     rows, flat = np.stack([top, bottom]) * width, pixels.reshape(-1, channels)
@@ -91,5 +91,5 @@ def _turned(pixels: Array, tile: Tile) -> Array:
     )
     lines += (ends - lines) * across
     planes: Array = lines[0] + (lines[1] - lines[0]) * down
-    np.copyto(planes, np.array(tile.fill, np.float32)[:, None, None], where=beside | beyond)
+    np.copyto(planes, np.array(patch.fill, np.float32)[:, None, None], where=beside | beyond)
     return planes

@@ -7,8 +7,8 @@ from darkroast.data.batches import BatchPlanner
 from darkroast.data.decoding import Decoder
 from darkroast.data.packing import PackedBatch, pack, pixels_read
 from darkroast.data.painting import paint
+from darkroast.data.patches import OpenPicture
 from darkroast.data.shard import Shard
-from darkroast.data.tiles import Source
 from darkroast.errors import Error
 from darkroast.graph.core import Array
 
@@ -27,7 +27,7 @@ class Producer:
     decoder: Decoder
     packs: bool  # whether the device paints
     # Once the device holds every picture: each without its pixels, and where those start.
-    held: tuple[list[Source], list[int]] | None = None
+    held: tuple[list[OpenPicture], list[int]] | None = None
 
     def __call__(self, index: int, shard: Shard) -> Produced:
         if self.held:
@@ -42,7 +42,7 @@ class Producer:
             return Produced(pack(plan, None), plan.truth, unreadable)
         return Produced(paint(plan), plan.truth, unreadable)
 
-    def read(self, sample: int, unreadable: list[Error]) -> Source:
+    def read(self, sample: int, unreadable: list[Error]) -> OpenPicture:
         """A sample's picture, or else the next one that can be read."""
         count = len(self.planner.samples)
         for skipped in range(min(count, _MOST_UNREADABLE)):

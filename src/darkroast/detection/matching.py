@@ -94,7 +94,7 @@ class Pairs:
 
 
 @dataclass(frozen=True)
-class Pool:
+class Pooled:
     """A dataset's detections and truths. Detections are in order of class, then best first."""
 
     protocol: Protocol
@@ -114,14 +114,14 @@ class Pool:
 class Matching:
     """A detection that is counted and is not a hit is a false positive."""
 
-    pool: Pool
+    pool: Pooled
     overlap: float
     hits: Pairs
     counted: Array  # for each detection
     wanted: Array  # for each truth: whether it is to be found
 
 
-def gather(images: Iterable[EvalImage], classes: int, protocol: Protocol, least: float) -> Pool:
+def gather(images: Iterable[EvalImage], classes: int, protocol: Protocol, least: float) -> Pooled:
     """Pool at least one picture, keeping the pairs that overlap by `least` or more."""
     found, truths, pairs, found_count, truth_count = [], [], [], 0, 0
     turns = []
@@ -141,7 +141,7 @@ def gather(images: Iterable[EvalImage], classes: int, protocol: Protocol, least:
     order = np.lexsort((-scores, detected[-1]))
     places = np.empty_like(order)
     places[order] = np.arange(len(order))
-    return Pool(
+    return Pooled(
         protocol,
         classes,
         Boxes(*(column[order] for column in detected)),
@@ -177,12 +177,12 @@ def _ious(corners: Array, image: EvalImage, protocol: Protocol) -> Array:
         return np.asarray(ratio(shared, union))
 
 
-def reaches(pool: Pool, pairs: Pairs, overlap: float) -> Array:
+def reaches(pool: Pooled, pairs: Pairs, overlap: float) -> Array:
     return np.asarray(pairs.ious >= overlap if pool.protocol.is_coco else pairs.ious > overlap)
 
 
 def match(
-    pool: Pool, overlap: float, left_out: Array | None = None, *, in_turn: bool = False
+    pool: Pooled, overlap: float, left_out: Array | None = None, *, in_turn: bool = False
 ) -> Matching:
     """Match within each class, the surest detection first, so that a threshold only cuts the end
     off. A detection of a difficult truth, or of one `left_out`, is neither right nor wrong.

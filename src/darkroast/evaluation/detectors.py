@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from darkroast.data.dataset import Dataset
-from darkroast.detection.matching import DARKNET, Matching, Pairs, Pool, marked, reaches
+from darkroast.detection.matching import DARKNET, Matching, Pairs, Pooled, marked, reaches
 from darkroast.detection.scoring import mean_of, rankings_of
 from darkroast.evaluation import mistakes
 from darkroast.evaluation.explanation import WORST, Explanation, tally
@@ -51,7 +51,7 @@ class DetectorExplanation(Explanation):
     worst: Sequence[int]
 
     @property
-    def pool(self) -> Pool:
+    def pool(self) -> Pooled:
         return self.score.matching.pool
 
     @property
@@ -139,7 +139,7 @@ def explain_detector(
 
 
 def explain_pool(
-    pool: Pool, names: Sequence[str], sources: Sequence[str], overlap: float, threshold: float
+    pool: Pooled, names: Sequence[str], sources: Sequence[str], overlap: float, threshold: float
 ) -> DetectorExplanation:
     score = score_pool(pool, overlap)
     diagnosis, outcome = mistakes.diagnose(score.matching), _outcome(score.matching, threshold)
@@ -187,7 +187,7 @@ def _outcome(matching: Matching, threshold: float) -> Outcome:
     return Outcome(hits, pairs.one_to_one(pool.difficult), false, np.flatnonzero(is_unfound))
 
 
-def _worst(pool: Pool, outcome: Outcome, count: int) -> list[int]:
+def _worst(pool: Pooled, outcome: Outcome, count: int) -> list[int]:
     """The pictures with the most errors. Among equals, surer false detections come first."""
     with_false = pool.found.pictures[outcome.false]
     errors = np.bincount(

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from darkroast.caffe.sources import Source
+from darkroast.caffe.sources import DataSource
 from darkroast.evaluation.classifiers import (
     TOP,
     Answers,
@@ -64,7 +64,7 @@ class Examiner:
         session, batch_size = self.session, len(self._rows[0][0])
         answers = Answers(*map(np.concatenate, zip(*self._rows)))
         (kept,) = np.nonzero(answers.labels != session.graph.labels[self.label_top].ignored)
-        sources = (s for s in session.definition.sources if isinstance(s, Source))
+        sources = (s for s in session.definition.sources if isinstance(s, DataSource))
         source = next(source for source in sources if self.label_top in source.tops)
         read = lru_cache(maxsize=2)(source.read)
 

@@ -14,7 +14,7 @@ from darkroast.detection.matching import (
     PROTOCOLS,
     EvalImage,
     Matching,
-    Pool,
+    Pooled,
     Protocol,
     gather,
     match,
@@ -119,7 +119,7 @@ def run_detector(
     threshold: float = 1,
     with_turns: bool = False,
     track: Track = iter,
-) -> Pool:
+) -> Pooled:
     """All that AP needs, and all that passes `threshold`, for matching at `overlap` or above."""
     floor = min(protocol.floor, threshold)
     images = eval_images(
@@ -128,7 +128,7 @@ def run_detector(
     return gather(images, pictures.class_count(session), protocol, min(overlap, *COCO_OVERLAPS))
 
 
-def score_pool(pool: Pool, overlap: float) -> DetectorScore:
+def score_pool(pool: Pooled, overlap: float) -> DetectorScore:
     matching = match(pool, overlap)
     rankings = rankings_of(matching)
     if not pool.protocol.is_coco:

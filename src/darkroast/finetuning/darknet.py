@@ -10,7 +10,7 @@ from darkroast.engines import EngineOptions
 from darkroast.errors import Error
 from darkroast.finetuning.budget import Budget
 from darkroast.finetuning.darknet_weights import class_layers, move_weights
-from darkroast.finetuning.folder import Folder
+from darkroast.finetuning.folder import RunFiles
 from darkroast.finetuning.recipe import Task
 from darkroast.graph.core import Graph
 from darkroast.graph.heads import YoloHead
@@ -60,7 +60,7 @@ class DarknetStock:
     def _read(self, text: str) -> DarknetDefinition:
         return DarknetDefinition(text, self._definition.path, self._definition.dialect)
 
-    def prepare(self, task: Task, budget: Budget, folder: Folder) -> str:
+    def prepare(self, task: Task, budget: Budget, folder: RunFiles) -> str:
         stock, (width, height) = self._read(self._text), self._size(task)
         text = applied(
             self._text,
@@ -140,10 +140,10 @@ class DarknetStock:
             last = index
         return None  # the net stays this fine for long, so these are not just its first layers
 
-    def request(self, folder: Folder) -> Request:
+    def request(self, folder: RunFiles) -> Request:
         return Request(folder.definition, weights=[folder.start], dialect=self._definition.dialect)
 
-    def finish(self, trained: Session, schedule: Schedule, folder: Folder) -> None:
+    def finish(self, trained: Session, schedule: Schedule, folder: RunFiles) -> None:
         text = files.read_text(folder.definition)
         changes = setting(
             self._read(text).net,

@@ -1,6 +1,6 @@
 """A fine-tune's folder: its results, and what a stopped run goes on from.
 
-`checkpoints/run.json` holds `version`, and the fields of `State`.
+`checkpoints/run.json` holds `version`, and the fields of `RunState`.
 """
 
 import json
@@ -21,7 +21,7 @@ SPLITS = ("train", "valid")
 
 
 @dataclass(frozen=True)
-class State:
+class RunState:
     seed: int
     asked: dict[str, Any]  # the options that shaped the run
     data: str  # a digest of the pictures and their labels
@@ -29,7 +29,7 @@ class State:
     progress: Progress
 
 
-class Folder:
+class RunFiles:
     def __init__(self, run: RunFolder, suffixes: tuple[str, str]) -> None:
         self._run, self.path = run, Path(run.path)
         self.definition, self.weights = (self.path / f"model{suffix}" for suffix in suffixes)
@@ -40,7 +40,7 @@ class Folder:
 
     @classmethod
     @contextmanager
-    def claimed(cls, path: files.PathLike, suffixes: tuple[str, str]) -> Iterator["Folder"]:
+    def claimed(cls, path: files.PathLike, suffixes: tuple[str, str]) -> Iterator["RunFiles"]:
         run = RunFolder(os.path.join(path, "finetune"), ())
         with run.claimed():
             yield cls(run, suffixes)
@@ -60,10 +60,10 @@ class Folder:
         files.Inputs(inputs).protect(self.weights)
         self._run.set_aside([self.weights, self.report])
 
-    def write_state(self, state: State) -> None:
+    def write_state(self, state: RunState) -> None:
         files.write_text(self._state, json.dumps({"version": VERSION, **asdict(state)}, indent=1))
 
-    def read_state(self) -> State | None:
+    def read_state(self) -> RunState | None:
         if not self._state.exists():
             return None
         with files.parsing(self._state, "a fine-tune's state", "start again without --resume"):
@@ -75,4 +75,4 @@ class Folder:
                     hint="upgrade darkroast",
                 )
             budget, progress = Budget(**record.pop("budget")), Progress(**record.pop("progress"))
-            return State(**record, budget=budget, progress=progress)
+            return RunState(**record, budget=budget, progress=progress)

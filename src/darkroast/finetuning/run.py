@@ -20,7 +20,7 @@ from darkroast.errors import Error, some, warn
 from darkroast.evaluation.report import write_report
 from darkroast.finetuning.budget import Budget, Pace, Progress
 from darkroast.finetuning.fitting import Fitting
-from darkroast.finetuning.folder import Folder, State
+from darkroast.finetuning.folder import RunFiles, RunState
 from darkroast.finetuning.recipe import Choices, Task
 from darkroast.finetuning.split_files import write_split
 from darkroast.finetuning.stock import Stock, open_stock, stock_names
@@ -57,8 +57,8 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Outcome:
-    folder: Folder
+class Finetuned:
+    folder: RunFiles
     dataset: Dataset
     iterations: int
     progress: Progress
@@ -68,7 +68,7 @@ class Outcome:
 Watch = Callable[[int, Pace], AbstractContextManager[events.Listener]]
 
 
-def finetune(order: Order, say: Callable[[str], None], watch: Watch) -> Outcome:
+def finetune(order: Order, say: Callable[[str], None], watch: Watch) -> Finetuned:
     """`say` is told each decision, and `watch` gives a listener for a run at some iteration."""
     device = find_device(order.device or _best_device())
     use_threads(order.threads)
@@ -82,14 +82,14 @@ def finetune(order: Order, say: Callable[[str], None], watch: Watch) -> Outcome:
         *(data.path, data.names_path, data.labels_path),
         *(path for paths in data.layout.splits.values() for path in paths),
     ]
-    with Folder.claimed(order.out, stock.suffixes) as folder:
+    with RunFiles.claimed(order.out, stock.suffixes) as folder:
         earlier = folder.read_state() if order.resume else None
         seed = earlier.seed if earlier and order.seed is None else order.seed or 0
         dataset = with_split(dataset, seed)
         say(dataset.summary)
         task = Task(dataset, _known_classes(order, stock, dataset), order.choices, device, seed)
         budget = order.budget or Budget.usual(len(dataset.splits["train"]), task.batch)
-        state = State(seed, _asked(order.choices), _digest(dataset), budget, Progress())
+        state = RunState(seed, _asked(order.choices), _digest(dataset), budget, Progress())
         if earlier:
             state = _resumed(earlier, state, order, folder)
         else:
@@ -131,14 +131,14 @@ def finetune(order: Order, say: Callable[[str], None], watch: Watch) -> Outcome:
         ):
             run.loop.listeners += [keep_state, records, watcher]
             if not fitting.train():
-                return Outcome(folder, dataset, solver.iteration, state.progress, None)
+                return Finetuned(folder, dataset, solver.iteration, state.progress, None)
             say(f"keeping {fitting.choose_weights()}")
         folder.clear_results(inputs)
         pace.horizon = solver.iteration
         stock.finish(run.job.session, fitting.schedule(), folder)
         explained = write_report(folder.report, run.job.session, dataset, title=folder.weights.name)
         state.progress.seconds = pace.seconds()
-        return Outcome(folder, dataset, solver.iteration, state.progress, explained.summary())
+        return Finetuned(folder, dataset, solver.iteration, state.progress, explained.summary())
 
 
 def _best_device() -> str:
@@ -208,7 +208,7 @@ def _digest(dataset: Dataset) -> str:
     return digest.hexdigest()
 
 
-def _resumed(earlier: State, now: State, order: Order, folder: Folder) -> State:
+def _resumed(earlier: RunState, now: RunState, order: Order, folder: RunFiles) -> RunState:
     """Only the budget may change."""
     before, asked = earlier.asked | {"seed": earlier.seed}, now.asked | {"seed": now.seed}
     changed = [f"--{name}" for name, value in asked.items() if before.get(name) != value]

@@ -13,11 +13,11 @@ from darkroast.data.dataset import Dataset
 from darkroast.data.samples import Sample
 from darkroast.detection.boxes import to_corners
 from darkroast.errors import Error, warn
-from darkroast.finetuning.folder import SPLITS, Folder
+from darkroast.finetuning.folder import SPLITS, RunFiles
 from darkroast.projects.reading import read_dataset
 
 
-def write_split(dataset: Dataset, folder: Folder) -> None:
+def write_split(dataset: Dataset, folder: RunFiles) -> None:
     """As Darknet's lists of pictures. Where those would not find the labels, as COCO files."""
     files.write_text(folder.names, "".join(f"{name}\n" for name in dataset.names))
     for split in SPLITS:
@@ -40,7 +40,7 @@ def write_split(dataset: Dataset, folder: Folder) -> None:
     _write_data_file(dataset, folder, ".json")
 
 
-def _write_data_file(dataset: Dataset, folder: Folder, suffix: str) -> None:
+def _write_data_file(dataset: Dataset, folder: RunFiles, suffix: str) -> None:
     paths = {split: folder.listing(split, suffix) for split in SPLITS} | {"names": folder.names}
     paths |= {} if dataset.is_detection else {"labels": folder.names}
     lines = [f"{key} = {os.path.abspath(path)}\n" for key, path in paths.items()]

@@ -10,7 +10,7 @@ from darkroast.data.names import checked_names, read_names
 from darkroast.errors import Error
 from darkroast.finetuning.budget import Budget
 from darkroast.finetuning.darknet import DarknetStock
-from darkroast.finetuning.folder import Folder
+from darkroast.finetuning.folder import RunFiles
 from darkroast.finetuning.recipe import Task
 from darkroast.network.loading import read_definition
 from darkroast.network.session import Session
@@ -23,13 +23,13 @@ class Stock(Protocol):
     suffixes: tuple[str, str]  # of a definition and of its weights
     has_head: bool  # whether the weights reach the layers that give the classes
 
-    def prepare(self, task: Task, budget: Budget, folder: Folder) -> str:
+    def prepare(self, task: Task, budget: Budget, folder: RunFiles) -> str:
         """Write the definition and the weights to train from. Return the recipe, in a line."""
 
-    def request(self, folder: Folder) -> Request:
+    def request(self, folder: RunFiles) -> Request:
         """For a solver that trains what `prepare` wrote."""
 
-    def finish(self, trained: Session, schedule: Schedule, folder: Folder) -> None:
+    def finish(self, trained: Session, schedule: Schedule, folder: RunFiles) -> None:
         """Write the result, with the schedule that the run turned out to have."""
 
 

@@ -51,7 +51,7 @@ def pyramid(lengths: Sequence[int], height: int) -> list[PyramidLevel]:
 
 def _bins(length: int, bins: int) -> tuple[Window, int, int]:
     size = -(-length // bins)
-    spare = size * bins - length
-    empty_before, before = divmod((spare + 1) // 2, size)
-    empty_after, after = divmod(spare // 2, size)
+    padding = size * bins - length
+    empty_before, before = divmod((padding + 1) // 2, size)
+    empty_after, after = divmod(padding // 2, size)
     return Window(size, size, before, after), empty_before, empty_after

@@ -22,7 +22,7 @@ from darkroast.network.results import Frame, annotated
 from darkroast.network.tables import Tables
 
 
-class Saver:
+class OutputFolder:
     """Writes `kinds` of results in a folder, and never over one of `inputs`."""
 
     def __init__(

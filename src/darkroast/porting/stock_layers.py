@@ -176,10 +176,8 @@ class StockNet:
             options: dict[str, Any] = {f"{kind.lower()}_param": {"axis": 0}}
             return self._add(kind, [x, self._add("Flatten", [self.tops[other]])], **options)
         if operand == (shape[0], 1, *shape[2:]):
-            spread = self._add(
-                "Tile", [self.tops[other]], tile_param={"axis": 1, "tiles": shape[1]}
-            )
-            return self._add("Eltwise", [x, spread], eltwise_param={"operation": operation})
+            tiled = self._add("Tile", [self.tops[other]], tile_param={"axis": 1, "tiles": shape[1]})
+            return self._add("Eltwise", [x, tiled], eltwise_param={"operation": operation})
         raise _InexpressibleError
 
     def _from_concat(self, node: Node, x: str, *, axis: int) -> str:

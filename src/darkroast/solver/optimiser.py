@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from darkroast.engines.pytorch.capture import Captured, Values
-from darkroast.solver.parameters import Parameters, Treatment
+from darkroast.solver.parameters import Multipliers, Parameters
 from darkroast.solver.rules import RULES, Update
 from darkroast.solver.settings import Settings
 
@@ -35,7 +35,7 @@ class Optimiser:
         inputs: dict[str, Tensor | float] = {"number": number, "rate": rate, "loss": loss}
         return self._captured(settings, moving)(inputs)["norm"]
 
-    def _capture(self, settings: Settings, moving: Sequence[Treatment]) -> Captured:
+    def _capture(self, settings: Settings, moving: Sequence[Multipliers]) -> Captured:
         values = self.parameters.values
         return Captured(
             partial(self._update, settings, moving),
@@ -44,7 +44,7 @@ class Optimiser:
             enabled=self.rule.takes_tensors,
         )
 
-    def _update(self, settings: Settings, moving: Sequence[Treatment], inputs: Values) -> Values:
+    def _update(self, settings: Settings, moving: Sequence[Multipliers], inputs: Values) -> Values:
         norm = self.parameters.gradient_norm()
         is_good = (norm + inputs["loss"]).isfinite().float()
         scale = is_good / settings.iter_size

@@ -12,7 +12,7 @@ from darkroast.graph.core import Param
 _ALIGNMENT = 64  # floats: cuDNN's and cuBLAS's fast kernels want aligned addresses
 
 
-class Treatment(NamedTuple):
+class Multipliers(NamedTuple):
     lr_mult: float
     decay_mult: float
     bound: float | None
@@ -29,9 +29,9 @@ class Parameters:
         self, params: Mapping[str, Param], tensors: Mapping[str, Tensor], *, nhwc: bool
     ) -> None:
         self.params, self.tensors = params, tensors
-        members: dict[Treatment | None, list[str]] = defaultdict(list, {None: []})
+        members: dict[Multipliers | None, list[str]] = defaultdict(list, {None: []})
         for key, p in params.items():
-            treatment = Treatment(p.lr_mult, p.decay_mult, p.bound, p.paused_until)
+            treatment = Multipliers(p.lr_mult, p.decay_mult, p.bound, p.paused_until)
             members[None if p.is_statistic else treatment].append(key)
         self._starts, spans, end = {}, {}, 0
         for group, keys in members.items():

@@ -17,7 +17,7 @@ from darkroast.graph.core import Array, Graph
 from darkroast.network.session import Session
 from darkroast.solver import events
 from darkroast.solver.settings import Settings
-from darkroast.training.job import Batch, Job
+from darkroast.training.job import Job, PassInput
 from darkroast.training.step import Objective
 
 
@@ -44,7 +44,7 @@ class CaffeJob(Job):
         own = [self._given] if self._given else self.session.streams
         return [*own, *(stream for test in self.test_sessions for stream in test.streams)]
 
-    def next_batch(self) -> Batch:
+    def next_batch(self) -> PassInput:
         session = self.session
         if self._given:
             batch = next(self._given)
@@ -60,7 +60,7 @@ class CaffeJob(Job):
                 hint="use a data layer, or give the solver batches as data=",
             )
         graph = session.graph_for({name: tuple(array.shape) for name, array in inputs.items()})
-        return Batch(graph, {graph.inputs[name]: array for name, array in inputs.items()})
+        return PassInput(graph, {graph.inputs[name]: array for name, array in inputs.items()})
 
     def values_needed(self, graph: Graph) -> list[str]:
         return [

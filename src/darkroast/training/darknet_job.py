@@ -24,7 +24,7 @@ from darkroast.losses.heads import head_gradient, holds_boxes, values_needed
 from darkroast.network.session import Session
 from darkroast.solver import events
 from darkroast.solver.settings import Settings
-from darkroast.training.job import Batch, Job
+from darkroast.training.job import Job, PassInput
 from darkroast.training.step import Objective
 
 _TRUTH, _SEEN = "truth of the batch", "pictures seen"
@@ -81,7 +81,7 @@ class DarknetJob(Job):
     def streams(self) -> list[Stream[Any]]:
         return [self._stream] if self._stream else []
 
-    def next_batch(self) -> Batch:
+    def next_batch(self) -> PassInput:
         if self._stream is None:
             raise Error(
                 "training needs data",
@@ -102,7 +102,7 @@ class DarknetJob(Job):
             while self._box_capacity < truth.shape[1]:
                 self._box_capacity *= 2
             truth = F.pad(truth, (0, 0, 0, self._box_capacity - truth.shape[1]))
-        return Batch(graph, {graph.inputs[INPUT]: x, _TRUTH: truth, _SEEN: float(self.seen)})
+        return PassInput(graph, {graph.inputs[INPUT]: x, _TRUTH: truth, _SEEN: float(self.seen)})
 
     def bookmark(self) -> Callable[[], None]:
         rewind_the_rest, seen = super().bookmark(), self.seen

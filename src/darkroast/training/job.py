@@ -28,7 +28,7 @@ from darkroast.training.step import (
     LOSS,
     LOSS_SCALE,
     Objective,
-    Step,
+    TrainingStep,
     gradient_of,
     interpreter_for,
 )
@@ -39,7 +39,7 @@ _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|not enough memo
 
 
 @dataclass(frozen=True)
-class Batch:
+class PassInput:
     graph: Graph
     feeds: Mapping[str, Array | Tensor | float]  # for the graph by value name, and for the loss
 
@@ -55,7 +55,7 @@ class Job(ABC):
         self._max_iter, self._precision = max_iter, precision
         self._generator = torch.Generator(self.device)
         self._steps: LRUCache[Hashable, Captured] = LRUCache(32)
-        self._batches: list[Batch] = []  # of the current iteration
+        self._batches: list[PassInput] = []  # of the current iteration
         self._values: Values = {}  # of the last pass
         self._iteration = 0
 
@@ -64,7 +64,7 @@ class Job(ABC):
         """Every stream whose position an exact resume restores."""
 
     @abstractmethod
-    def next_batch(self) -> Batch: ...
+    def next_batch(self) -> PassInput: ...
 
     @abstractmethod
     def values_needed(self, graph: Graph) -> Iterable[str]: ...
@@ -155,9 +155,9 @@ class Job(ABC):
         session.weights.touch()
         return values
 
-    def _step(self, graph: Graph, learning: tuple[str, ...], observe: bool) -> Step:
+    def _step(self, graph: Graph, learning: tuple[str, ...], observe: bool) -> TrainingStep:
         wanted, precision = self.values_needed(graph), self._precision
-        return Step(
+        return TrainingStep(
             interpreter_for(graph, wanted, self.device, precision, observes=observe),
             partial(self.objective, graph),
             self.parameters,

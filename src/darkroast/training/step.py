@@ -33,7 +33,7 @@ class Objective:
 
 
 @dataclass(frozen=True)
-class Step:
+class TrainingStep:
     """Calling it adds to the gradients of `learning`, and returns `LOSS` and the wanted values."""
 
     interpreter: Interpreter

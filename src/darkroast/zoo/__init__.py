@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
-from darkroast.zoo.table import PREFIX, File, Model, model_named
+from darkroast.zoo.table import PREFIX, File, PublishedModel, model_named
 
 if TYPE_CHECKING:
     from darkroast.files import PathLike
@@ -47,11 +47,11 @@ def preprocessing(source: PathLike | None) -> dict[str, Any]:
     return dict(model.preprocessing) if (model := _model(source)) else {}
 
 
-def _model(source: object) -> Model | None:
+def _model(source: object) -> PublishedModel | None:
     return model_named(str(source)) if is_name(source) else None
 
 
-def _fetch(model: Model, file: File) -> str:
+def _fetch(model: PublishedModel, file: File) -> str:
     from darkroast.zoo.download import fetch
 
     return fetch(model, file, progress)

@@ -14,7 +14,7 @@ import platformdirs
 
 from darkroast import files
 from darkroast.errors import Error
-from darkroast.zoo.table import PREFIX, File, Model, models
+from darkroast.zoo.table import PREFIX, File, PublishedModel, models
 
 Progress: TypeAlias = Callable[[str], AbstractContextManager[Any]]
 
@@ -27,7 +27,7 @@ class _RefusedError(Exception):
     """A server's answer that asking again will not change."""
 
 
-def fetch(model: Model, file: File, progress: Progress) -> str:
+def fetch(model: PublishedModel, file: File, progress: Progress) -> str:
     """The path of a file whose hash is right."""
     mirror = os.environ.get("DARKROAST_ZOO", "").strip()
     if mirror.startswith("file://"):
@@ -43,7 +43,7 @@ def fetch(model: Model, file: File, progress: Progress) -> str:
     return str(path)
 
 
-def _mirrored_names(model: Model, file: File) -> list[str]:
+def _mirrored_names(model: PublishedModel, file: File) -> list[str]:
     """Several models publish a `deploy.prototxt`, which a mirror may keep in a folder for each."""
     others = (other for entry in models().values() for other in entry.files)
     is_shared = any(other.name == file.name and other.hash != file.hash for other in others)
@@ -57,7 +57,7 @@ def _hash(path: files.PathLike, file: File) -> str:
     return f"{algorithm}:{digest.hexdigest()}"
 
 
-def _from_folder(model: Model, file: File, folder: str) -> str:
+def _from_folder(model: PublishedModel, file: File, folder: str) -> str:
     paths = (os.path.join(folder, name) for name in _mirrored_names(model, file))
     if (path := next(filter(os.path.isfile, paths), None)) is None:
         raise Error(
@@ -74,7 +74,7 @@ def _from_folder(model: Model, file: File, folder: str) -> str:
     return path
 
 
-def _list(model: Model) -> str:
+def _list(model: PublishedModel) -> str:
     return "".join(f"\n    {file.name}  {file.urls[0]}" for file in model.files)
 
 
@@ -91,7 +91,9 @@ def _scratch_folder() -> "tempfile.TemporaryDirectory[str]":
     return tempfile.TemporaryDirectory(prefix="darkroast-", ignore_cleanup_errors=True)
 
 
-def _download(model: Model, file: File, urls: list[str], path: Path, progress: Progress) -> None:
+def _download(
+    model: PublishedModel, file: File, urls: list[str], path: Path, progress: Progress
+) -> None:
     import pooch
     import requests
 

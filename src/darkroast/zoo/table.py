@@ -23,7 +23,7 @@ class File:
 
 
 @dataclass(frozen=True)
-class Model:
+class PublishedModel:
     name: str
     format: str
     task: str
@@ -42,14 +42,14 @@ class Model:
 
 
 @cache
-def models() -> dict[str, Model]:
+def models() -> dict[str, PublishedModel]:
     import tomllib
 
     table = tomllib.loads(Path(__file__).with_name("models.toml").read_text("utf-8"))
     found = {}
     for name, entry in table["models"].items():
         names = entry.pop("names")
-        found[name] = Model(
+        found[name] = PublishedModel(
             name,
             definition=File(**entry.pop("definition")),
             weights=File(**entry.pop("weights")),
@@ -60,7 +60,7 @@ def models() -> dict[str, Model]:
     return found
 
 
-def model_named(source: str) -> Model:
+def model_named(source: str) -> PublishedModel:
     name = source.removeprefix(PREFIX).strip().lower()
     if name not in models():
         similar = nearest(name, models())

@@ -18,7 +18,7 @@ from darkroast.engines.native.kernels import (
 )
 from darkroast.engines.native.kernels.epilogue import Epilogue
 from darkroast.engines.native.kernels.operations import Convolution, ConvWeights, Pool, Windowed
-from darkroast.engines.native.plan import Plan, Port, View
+from darkroast.engines.native.plan import CallerArray, Plan, View
 from darkroast.graph.core import Graph, Node
 from darkroast.graph.windows import Window
 from darkroast.passes.structure import producers, readers
@@ -69,7 +69,7 @@ def lower(graph: Graph, plan: Plan) -> Plan:
     views, uses, groups = Views(plan, graph), readers(graph), fuse(graph)
     for name in graph.inputs.values():
         if graph.shape(name)[1] <= FEW_CHANNELS and all(map(_is_stem, uses[name])):
-            plan.inputs[name] = Port(graph.shape(name))
+            plan.inputs[name] = CallerArray(graph.shape(name))
         else:
             layout.read(plan, name, views[name])
     planes = {name: port for name, port in plan.inputs.items() if name not in views}
@@ -162,7 +162,7 @@ def add_chain(plan: Plan, chain: Sequence[Windowed]) -> None:
 
 
 def _operation(
-    plan: Plan, graph: Graph, group: Group, views: Views, planes: Mapping[str, Port]
+    plan: Plan, graph: Graph, group: Group, views: Views, planes: Mapping[str, CallerArray]
 ) -> Windowed:
     node = group.head
     assert node

@@ -79,7 +79,7 @@ class View:
 
 
 @dataclass(frozen=True)
-class Port:
+class CallerArray:
     """An array of the caller's, which differs in each run. Kernels find its address in `slot`."""
 
     shape: tuple[int, ...]
@@ -106,8 +106,8 @@ class Plan:
     optimize: str = "speed"
     packing: dict[Region, Step] = field(default_factory=dict)  # each fills its weights once
     steps: list[Step] = field(default_factory=list)
-    inputs: dict[str, Port] = field(default_factory=dict)
-    outputs: dict[str, Port] = field(default_factory=dict)
+    inputs: dict[str, CallerArray] = field(default_factory=dict)
+    outputs: dict[str, CallerArray] = field(default_factory=dict)
 
     @property
     def lanes(self) -> int:

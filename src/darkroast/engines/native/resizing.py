@@ -7,7 +7,7 @@ import numpy as np
 from darkroast.engines.native.arguments import Struct
 from darkroast.engines.native.code import Bytes, Code, Floats, Int, Vector, Words
 from darkroast.engines.native.executable import Executable
-from darkroast.engines.native.plan import Plan, Port, round_up
+from darkroast.engines.native.plan import CallerArray, Plan, round_up
 from darkroast.engines.native.target import Target, host
 from darkroast.images import fitting
 from darkroast.images.reading import Pixels
@@ -32,7 +32,7 @@ def _resizer(
         return {"first": first, "second": second, "share": share}
 
     channels, line = shape[2], shape[1] * shape[2]
-    pixels, planes = Port(shape, "uint8"), Port((channels, height, width))
+    pixels, planes = CallerArray(shape, "uint8"), CallerArray((channels, height, width))
     plan = Plan(target, threads=1, inputs={"pixels": pixels}, outputs={"planes": planes})
     plan.add(
         _resize_row,

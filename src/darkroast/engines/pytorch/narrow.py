@@ -81,7 +81,7 @@ class NarrowBatchNorm(torch.autograd.Function):
         return _like(of_x.addcmul_(gradient, factor.repeat(8)), x), of_scale, of_bias, None
 
 
-class Pointwise(torch.autograd.Function):
+class OneDnnPointwise(torch.autograd.Function):
     """A 1x1 convolution on oneDNN. On one thread PyTorch picks a far slower GEMM."""
 
     @staticmethod

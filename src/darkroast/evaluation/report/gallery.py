@@ -171,8 +171,8 @@ def _around(boxes: Sequence[Array], size: tuple[int, int]) -> tuple[int, ...]:
     corners = np.nan_to_num(boxes).clip(0, size * 2)
     low, high = corners[:, :2].min(0), corners[:, 2:].max(0)
     side = int(min(max((high - low).max() * 1.5, 48), max(size)))
-    spare = np.array(size) - side
-    start = np.where(spare < 0, spare / 2, np.minimum(((low + high - side) / 2).clip(0), spare))
+    margin = np.array(size) - side
+    start = np.where(margin < 0, margin / 2, np.minimum(((low + high - side) / 2).clip(0), margin))
     left, top = start.astype(int).tolist()
     return left, top, left + side, top + side
 

@@ -10,7 +10,7 @@ from darkroast.engines.native.arguments import NHWC, Axis, Struct
 from darkroast.engines.native.code import Code, Floats, Int, Words
 from darkroast.engines.native.kernels import gemm
 from darkroast.engines.native.kernels.epilogue import Output
-from darkroast.engines.native.kernels.gemm import Pace, Panels, Prefetcher, row_groups
+from darkroast.engines.native.kernels.gemm import Panels, Prefetcher, PrefetchRate, row_groups
 from darkroast.engines.native.kernels.operations import Convolution, ConvWeights
 from darkroast.engines.native.plan import Plan, ceil_div, round_up
 from darkroast.graph.windows import Window
@@ -147,7 +147,7 @@ def _convolve(
     division: _Division,
     inputs: Int,
     group_outputs: Int | None,
-    weights_ahead: Pace | None,
+    weights_ahead: PrefetchRate | None,
     distance: Int,
     share: Int,
 ) -> None:

@@ -80,13 +80,13 @@ class Accumulators:
                 output.store(self.column(index, top), column)
 
 
-class Pace(Struct):
+class PrefetchRate(Struct):
     floats: Int  # for each round of a loop
     lines: int | None  # that so many may touch, if the prefetches are to be unrolled
 
 
 def pace(plan: Plan, floats: int, rounds: int) -> dict[str, int]:
-    """A `Pace` that covers so many floats in so many rounds."""
+    """A `PrefetchRate` that covers so many floats in so many rounds."""
     each = ceil_div(floats, rounds)
     return {"floats": each, "lines": min(ceil_div(each, plan.target.line), _MOST_PREFETCHES)}
 
@@ -94,7 +94,7 @@ def pace(plan: Plan, floats: int, rounds: int) -> dict[str, int]:
 class Prefetcher:
     """Fetches what will be needed next from memory, a little in each round of the arithmetic."""
 
-    def __init__(self, start: Floats, pace: Pace) -> None:
+    def __init__(self, start: Floats, pace: PrefetchRate) -> None:
         self._start, self._pace, self._done = start, pace, start.code.variable(start.code.int(0))
 
     def advance(self) -> None:

@@ -4,23 +4,23 @@ from collections.abc import Sequence
 
 from darkroast.engines.native.arguments import NHWC, Struct
 from darkroast.engines.native.code import Code, Floats, Int, Vector, Words
-from darkroast.engines.native.plan import Plan, Port, Region, View, ceil_div
+from darkroast.engines.native.plan import CallerArray, Plan, Region, View, ceil_div
 from darkroast.graph.windows import Window
 
 _TASK_FLOATS = 16_000
 
 
 def read(plan: Plan, name: str, view: View) -> None:
-    plan.inputs[name] = Port((view.batch, view.channels, view.height, view.width))
+    plan.inputs[name] = CallerArray((view.batch, view.channels, view.height, view.width))
     _add_transposition(plan, plan.inputs[name], view, is_output=False)
 
 
 def write(plan: Plan, name: str, view: View, shape: tuple[int, ...]) -> None:
-    plan.outputs[name] = Port(shape)
+    plan.outputs[name] = CallerArray(shape)
     _add_transposition(plan, plan.outputs[name], view, is_output=True)
 
 
-def _add_transposition(plan: Plan, port: Port, view: View, *, is_output: bool) -> None:
+def _add_transposition(plan: Plan, port: CallerArray, view: View, *, is_output: bool) -> None:
     plan, plane = plan.for_channels(view.channels), view.height * view.width
     if plane < plan.lanes:
         plan.add(_move_singly, view.batch, slot=port.slot, view=view, is_output=is_output)
@@ -73,7 +73,7 @@ class Padded(Struct):
     width: Int
 
 
-def pad(plan: Plan, port: Port, windows: Sequence[Window]) -> dict[str, object]:
+def pad(plan: Plan, port: CallerArray, windows: Sequence[Window]) -> dict[str, object]:
     """Copy an input, and give its `Padded`."""
     batch, channels, *sizes = port.shape
     height, width = (size + w.before + w.after for size, w in zip(sizes, windows))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from darkroast.engines.native.kernels.epilogue import Epilogue
-from darkroast.engines.native.plan import Port, View
+from darkroast.engines.native.plan import CallerArray, View
 from darkroast.graph.core import Array
 from darkroast.graph.windows import Window
 
@@ -38,7 +38,7 @@ class Pool(Windowed):
 @dataclass(frozen=True)
 class Convolution(Windowed):
     filters: ConvWeights
-    planes: Port | None = None  # the caller's NCHW array, which is read in place of `source`
+    planes: CallerArray | None = None  # the caller's NCHW array, which is read in place of `source`
 
     @property
     def groups(self) -> int:

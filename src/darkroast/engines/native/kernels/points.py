@@ -15,7 +15,7 @@ import numpy as np
 from darkroast.engines.native.arguments import Record, Struct
 from darkroast.engines.native.code import Code, Floats, Int, Integer, Words
 from darkroast.engines.native.kernels import gemm
-from darkroast.engines.native.kernels.gemm import Accumulators, Pace, Prefetcher
+from darkroast.engines.native.kernels.gemm import Accumulators, Prefetcher, PrefetchRate
 from darkroast.engines.native.plan import Plan, Region, Step, ceil_div
 from darkroast.engines.native.target import Target
 from darkroast.graph.core import Array
@@ -198,8 +198,8 @@ def _multiply(
     order: Words,
     points: Int,
     distinct: Int,
-    weights_pace: Pace,
-    inputs_pace: Pace,
+    weights_pace: PrefetchRate,
+    inputs_pace: PrefetchRate,
 ) -> None:
     """Leave the products of one block and one span in the scratch memory.
 

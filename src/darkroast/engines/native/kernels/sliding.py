@@ -15,7 +15,7 @@ from darkroast.engines.native.arguments import NHWC, Record, Struct
 from darkroast.engines.native.code import Code, Floats, Int, Integer, Vector
 from darkroast.engines.native.kernels import direct, gemm, lines
 from darkroast.engines.native.kernels.epilogue import Finish, Output
-from darkroast.engines.native.kernels.gemm import Pace, Panels, Prefetcher, row_groups
+from darkroast.engines.native.kernels.gemm import Panels, Prefetcher, PrefetchRate, row_groups
 from darkroast.engines.native.kernels.operations import Convolution, Pool, Windowed
 from darkroast.engines.native.plan import Plan, Step, View, ceil_div, round_up
 
@@ -194,7 +194,7 @@ class _Stream(Struct):
     """A large map, whose rows for the next band are fetched during this one."""
 
     view: NHWC
-    pace: Pace
+    pace: PrefetchRate
     stride: Int
     lead: Int
 

@@ -17,7 +17,7 @@ Region: TypeAlias = tuple[int, int, int, int]  # left, top, right, bottom
 EDGE = 1e-3
 
 
-class Source(NamedTuple):
+class OpenPicture(NamedTuple):
     """A picture that can be read. Its pixels may be absent, if the painter holds them already."""
 
     sample: int
@@ -26,7 +26,7 @@ class Source(NamedTuple):
     pixels: Array | None
 
 
-Draw: TypeAlias = Callable[[], Source]  # another picture, to mix in
+Draw: TypeAlias = Callable[[], OpenPicture]  # another picture, to mix in
 
 
 class Colours(NamedTuple):
@@ -36,10 +36,10 @@ class Colours(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tile:
-    """A rectangle of an example, sampled bilinearly from one picture. It covers earlier tiles."""
+class Patch:
+    """A rectangle of an example, sampled bilinearly from one picture. It covers earlier patches."""
 
-    source: Source
+    source: OpenPicture
     region: Region
     # The example's point (x, y) shows the picture's (ax + by + c, dx + ey + f). A pixel's centre
     # is at a half.
@@ -52,7 +52,7 @@ class Tile:
     noise: float = 0.0
     noise_seed: int = 0
 
-    def moved(self, right: int, down: int) -> "Tile":
+    def moved(self, right: int, down: int) -> "Patch":
         """The same region, with its content shifted."""
         a, b, c, d, e, f = self.matrix
         return replace(
@@ -77,5 +77,5 @@ class Tile:
 @dataclass(frozen=True)
 class BatchPlan:
     shape: tuple[int, int, int, int]  # rows, channels, height, width
-    examples: list[list[Tile]]
+    examples: list[list[Patch]]
     truth: Array
