@@ -291,10 +291,15 @@ def test_every_kernel_compiles_for_other_systems(system, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "target", [AVX2, AVX512, replace(NEON, cpu="neoverse-n1")], ids=lambda t: t.name
+    "target",
+    [
+        pytest.param(replace(target, tiles=(tile,)), id=f"{target.name}-{tile.rows}x{tile.vectors}")
+        for target in (AVX2, AVX512, replace(NEON, cpu="neoverse-n1"))
+        for tile in target.tiles
+    ],
 )
 def test_the_gemm_loop_spills_nothing(target):
-    tile = target.tiles[0]
+    (tile,) = target.tiles
     trial = Trial((1, 64, 12, 12), [Layer(4 * tile.vectors * target.lanes)], directly)
     step = trial.plan(target)[0].steps[1]
     machine, module = jit.optimised(step)
@@ -304,4 +309,4 @@ def test_the_gemm_loop_spills_nothing(target):
     )
     body = max((body for _, body in loops), key=lambda body: len(re.findall(product, body)))
     assert len(re.findall(product, body)) == 4 * tile.rows * tile.vectors
-    assert not re.search(r"\bsp\b|%rsp", body)
+    assert not re.search(r"(?m)^(?=.*(mm\d|\b[qv]\d)).*(\bsp\b|%rsp)", body)

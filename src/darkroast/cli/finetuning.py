@@ -18,7 +18,7 @@ from darkroast.cli.options import (
     WeightsArgument,
 )
 from darkroast.cli.overrides import BatchOption, RateOption, SizeOption, checked_rate, size_of
-from darkroast.errors import Error, require_torch
+from darkroast.errors import Error, require_torch, some
 
 if TYPE_CHECKING:
     from darkroast.finetuning.run import Finetuned
@@ -143,8 +143,10 @@ def _closing_lines(outcome: "Finetuned") -> list[str]:
         words += ["--threshold", f"{scores['best_threshold']:.2g}"]
     join = subprocess.list2cmdline if os.name == "nt" else shlex.join
     score = f"mAP50 = {scores['map']:.3f}" if is_detection else f"top-1 = {scores['top1']:.3f}"
+    absent = [row["name"] for row in scores["classes"] if is_detection and not row["truths"]]
     return [
         f"{score} on {len(valid)} validation pictures, after {outcome.iterations} iterations",
+        *[f"they hold no {some(absent)}, which counts as 0 in that mean"] * bool(absent),
         f"report: {folder.report}",
         f"try: {join([str(word) for word in words])}",
     ]

@@ -6,7 +6,7 @@ plain `for` unrolls one, and a plain `if` chooses what to emit.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Generic, Self, TypeAlias, TypeVar
@@ -368,8 +368,12 @@ class Code:
             yield (current := index.value)
             index.value = current + step
 
-    def keep_order(self) -> None:
-        """No instruction. Without it LLVM gathers neighbouring loads early, and spills them."""
+    def keep_order(self, done: Iterable[Vector]) -> None:
+        """No instruction. Without it LLVM loads early and computes `done` late, and so spills."""
+        name, kind = "llvm.fake.use", ir.FunctionType(ir.VoidType(), [], var_arg=True)
+        use = self.module.globals.get(name) or ir.Function(self.module, kind, name)
+        for vector in done:
+            self.builder.call(use, [vector.value])
         self.builder.fence("seq_cst", "singlethread")
 
     def pause(self) -> None:

@@ -61,7 +61,7 @@ class Accumulators:
         by_lane = self._code.target.by_lane and count % lanes == 0
         for k in range(count):
             if not by_lane or k % lanes == 0:
-                self._code.keep_order()
+                self._code.keep_order(total.value for row in self.rows for total in row if k)
             if by_lane and k % lanes == 0:
                 held = [(source + k).load() for source in inputs]
             factors = [(weights + (k * vectors + i) * lanes).load() for i in range(vectors)]
