@@ -199,7 +199,7 @@ def _by_folders(folder: Folder) -> Layout | None:
         # One such name among others is a class, such as "train" beside "bus".
         others = [n for n in holder.folders if not split_of(n) and n.lower() not in LABEL_FOLDERS]
         if len(splits) > 1 or (splits and not others and not any(map(is_picture, holder.files))):
-            return of_splits("a folder for each split", splits)
+            return of_splits("a folder" + " for each split" * (len(splits) > 1), splits)
     return None
 
 
