@@ -78,6 +78,26 @@ def test_known_classes_boxes_and_objectness_keep_their_rows(stock):
         assert not np.isin(after[:, 5], before).any()
 
 
+@pytest.mark.parametrize(("box", "share"), [(".5 .5 .5 .5", 0.25), (".2 .2 .1 .1", 1)])
+def test_a_long_run_is_gentler_on_a_model_that_finds_the_objects_already(box, share, monkeypatch):
+    head = "conv filters=6 activation=linear", "yolo classes=1 num=1 anchors=16,16"
+    net = darkroast.load(
+        cfg("maxpool size=32 stride=32", *head, net="width=32 height=32 channels=3")
+    )
+    net.params["1"][0], net.params["1"][1] = [0, 0, 0, 0, 9, 9], np.full((6, 3, 1, 1), 0.01)
+    net.save("net.weights")
+    for index in range(5):
+        write(picture(f"images/{index}.png", seed=index).replace("png", "txt"), f"0 {box}")
+    monkeypatch.setattr("darkroast.finetuning.fitting.Fitting.train", lambda _: False)
+    found = []
+    for iterations in 200, 3200:
+        finetune(("net.cfg", "net.weights"), "--iterations", iterations)
+        found.append(keys("run/model.cfg"))
+    short, long = (float(recipe["learning_rate"]) for recipe in found)
+    assert long == pytest.approx(short * share, 0.05)
+    assert ("mosaic" in found[1]) == (share == 1)  # not for objects that fill half the picture
+
+
 def test_a_classifier_learns_from_a_folder_for_each_class():
     from PIL import Image
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from darkroast import files
 from darkroast.darknet.definition import INPUT, DarknetDefinition
@@ -11,7 +12,7 @@ from darkroast.errors import Error
 from darkroast.finetuning.budget import Budget
 from darkroast.finetuning.darknet_weights import class_layers, move_weights
 from darkroast.finetuning.folder import RunFiles
-from darkroast.finetuning.recipe import Task
+from darkroast.finetuning.recipe import Task, finds_objects
 from darkroast.graph.core import Graph
 from darkroast.graph.heads import YoloHead
 from darkroast.graph.weights import Weights
@@ -61,6 +62,8 @@ class DarknetStock:
         return DarknetDefinition(text, self._definition.path, self._definition.dialect)
 
     def prepare(self, task: Task, budget: Budget, folder: RunFiles) -> str:
+        if self.has_head and task.dataset.is_detection:
+            task = replace(task, is_familiar=finds_objects(self.session, task.dataset))
         stock, (width, height) = self._read(self._text), self._size(task)
         text = applied(
             self._text,
@@ -81,7 +84,8 @@ class DarknetStock:
         loaded = [
             k for x in self.session.graph.layers if x.name not in self._fresh for k in x.params
         ]
-        rate, frozen = task.rate(self.session, loaded), self._last_frozen(graph, task, iterations)
+        rate = task.rate(self.session, loaded, iterations)
+        frozen = self._last_frozen(graph, task, iterations)
         changes = [
             *_solver_keys(cfg.net, task, graph, iterations, rate),
             *_augmentation_keys(cfg, task, iterations),
@@ -181,7 +185,9 @@ def _augmentation_keys(cfg: DarknetDefinition, task: Task, iterations: int) -> I
         yield from setting(cfg.net, min_crop=side, max_crop=side * 5 // 4, label_smooth_eps=0.1)
         return
     epochs = iterations * task.batch / len(task.dataset.splits["train"])
-    if epochs >= _MOSAIC_EPOCHS and not (cfg.pjreddie or cfg.augmentation.letterbox):
+    # Darknet's mosaic crops its pictures, which would leave only scraps of a large object.
+    is_unfit = task.has_large_objects or cfg.pjreddie or cfg.augmentation.letterbox
+    if epochs >= _MOSAIC_EPOCHS and not is_unfit:
         yield from setting(cfg.net, mosaic=1, mosaic_bound=1)
 
 

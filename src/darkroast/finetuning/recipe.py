@@ -10,16 +10,21 @@ import torch
 
 from darkroast.data.dataset import Dataset
 from darkroast.data.decoding import free_memory
+from darkroast.detection.boxes import from_corners, iou
 from darkroast.graph.core import Array, Graph
 from darkroast.images.fitting import Size
+from darkroast.network.network import Network
 from darkroast.network.session import Session
 
 _SMALL_OBJECT = 24  # input pixels that the smallest tenth of the objects should span
+_LARGE_OBJECT = 1 / 3  # of its picture's side
 _LEAST_SIDE, _MOST_SIDE = 256, {"cpu": 512, "gpu": 832}
 _BATCH = {"cpu": 8, "gpu": 16}
 # Adam moves each weight by about the rate, so the rate is a share of a typical weight.
 _DETECTOR_RATE, _CLASSIFIER_RATE, _MOST_RATE = 0.0125, 0.006, 0.004
 _KNOWN_RATE = 0.1  # of that, when the model already knows the classes
+_SHORT_RUN = 200  # iterations
+_TRIED_PICTURES = 32
 # Rough speeds of training, for one core or one GPU: forward FLOPs, and layers' values, a second.
 _SPEEDS = {"cpu": (2e10, 1.5e8), "gpu": (3e12, 2e10)}
 _GPU_STEP_SECONDS = 0.02
@@ -46,6 +51,7 @@ class Task:
     choices: Choices
     device: torch.device
     seed: int
+    is_familiar: bool = False  # the stock model finds most of the objects, under whatever names
 
     @property
     def _kind(self) -> str:
@@ -71,14 +77,22 @@ class Task:
         signs = sum(len(name) == 1 or any(map(str.isdigit, name)) for name in names)
         return is_unnamed or not (any(map(_SIDED.search, names)) or signs > max(len(names) / 2, 3))
 
-    def rate(self, stock: Session, loaded: Sequence[str]) -> float:
+    @property
+    def has_large_objects(self) -> bool:
+        boxes = np.concatenate([sample.boxes for sample in self.dataset.splits["train"]])
+        return bool(np.median(np.sqrt(boxes[:, 2] * boxes[:, 3])) > _LARGE_OBJECT)
+
+    def rate(self, stock: Session, loaded: Sequence[str], iterations: int) -> float:
         """`loaded` are the parameters that the stock weights hold."""
         if self.choices.rate:
             return self.choices.rate
         keys = [key for key in loaded if stock.graph.params[key].role == "weights"]
         typical = np.median([np.sqrt(np.square(stock.weights[key]).mean()) for key in keys] or 0.1)
         share = _DETECTOR_RATE if self.dataset.is_detection else _CLASSIFIER_RATE
-        rate = min(share * float(typical), _MOST_RATE) * _KNOWN_RATE ** (self.known_share**2)
+        factor = _KNOWN_RATE ** (self.known_share**2)
+        if self.is_familiar:  # the weights wander by the root of the steps, and forget as they go
+            factor = min(factor, max(math.sqrt(_SHORT_RUN / max(iterations, 1)), _KNOWN_RATE))
+        rate = min(share * float(typical), _MOST_RATE) * factor
         return float(f"{rate:.2g}")
 
     def detector_size(self, stock: Size, stride: int, step: int) -> Size:
@@ -97,7 +111,8 @@ class Task:
             small / _quantile(spans, weights, 0.1), 1.75 * small / _quantile(spans, weights, 0.5)
         )
         own = math.sqrt(stock[0] * stock[1])
-        least = own if self._kind == "gpu" or self.known_share > 0.5 else min(own, _LEAST_SIDE)
+        keeps_own = self._kind == "gpu" or self.known_share > 0.5 or self.is_familiar
+        least = own if keeps_own else min(own, _LEAST_SIDE)
         most = min(max(own, _MOST_SIDE[self._kind]), np.median(np.sqrt(shapes.prod(1))))
         side = max(min(needed, most), least)
         stretch = math.sqrt(np.clip(np.median(shapes[:, 0] / shapes[:, 1]), 0.25, 4))
@@ -122,6 +137,17 @@ class Task:
         if self._kind == "gpu":
             return seconds + _GPU_STEP_SECONDS
         return float(seconds / torch.get_num_threads() ** 0.7)
+
+
+def finds_objects(stock: Session, dataset: Dataset) -> bool:
+    """Whether a detector finds most of the boxes already, as a raccoon passes for a cat."""
+    samples = [sample for sample in dataset.splits["train"] if len(sample.boxes)]
+    samples = samples[:: math.ceil(len(samples) / _TRIED_PICTURES)]
+    hits = []
+    for sample, found in zip(samples, Network(stock).detect([s.picture for s in samples])):
+        boxes = from_corners(found.boxes) / (found.size * 2)
+        hits += (iou(sample.boxes[:, None, :4], boxes).max(1, initial=0) > 0.5).tolist()
+    return bool(np.mean(hits) > 0.5)
 
 
 def _values(graph: Graph) -> int:
