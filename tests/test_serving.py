@@ -83,6 +83,36 @@ def test_networks_outlive_interrupts_and_a_fork():
     assert done.returncode == 0, done.stderr
 
 
+AFTER_FREEING = """
+import gc, os, signal, sys, numpy as np, darkroast
+
+def use_and_free():
+    nets = [darkroast.load("net.cfg", "net.weights", engine=sys.argv[1], threads=2) for _ in "ab"]
+    [net.forward(np.zeros((1, 3, 128, 128), np.float32)) for net in nets]
+    while nets:
+        del nets[0]
+        gc.collect()
+
+use_and_free()
+signal.signal(signal.SIGINT, lambda *_: print("handled", flush=True))
+signal.raise_signal(signal.SIGINT)
+if os.fork():
+    sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+signal.alarm(100)
+use_and_free()
+os._exit(0)  # as multiprocessing's workers do
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.parametrize("engine", ["auto", "onnxruntime", "openvino", "torch"])
+def test_signals_and_forks_work_after_networks_are_freed(engine):
+    saved(detector())
+    command = [sys.executable, "-c", AFTER_FREEING, engine]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stdout) == (0, "handled\n"), done.stderr
+
+
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_reversed_single_channel(engine):
     net = darkroast.load(cfg("conv filters=2", net="width=4 height=4 channels=1"), **engine)

@@ -1,7 +1,9 @@
 """The OpenVINO engine."""
 
+import ctypes
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -40,14 +42,31 @@ def compile_openvino(graph: Graph, weights: Weights, options: EngineOptions) -> 
 
 
 def compile_model(model: bytes, threads: int | None) -> Any:
-    core = import_openvino().Core()
+    core = import_openvino().Core()  # a shared one would offer a fork its parent's idle threads
     settings = {
         "INFERENCE_PRECISION_HINT": "f32",  # its default is bfloat16 where the CPU has it
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads or usable_cores(),
         "ENABLE_CPU_PINNING": False,
     }
-    return core.compile_model(core.read_model(model), "CPU", settings)
+    with _keeping_signal_stack():
+        return core.compile_model(core.read_model(model), "CPU", settings)
+
+
+@contextmanager
+def _keeping_signal_stack() -> Iterator[None]:
+    """On Linux each core gives the thread a new stack for signals. Two that are freed out of turn
+    would leave an unmapped one in place, and the next Ctrl-C would crash.
+    """
+    if sys.platform != "linux":
+        yield
+        return
+    sigaltstack, stack = ctypes.CDLL(None).sigaltstack, (ctypes.c_void_p * 3)()  # a stack_t
+    sigaltstack(None, stack)
+    try:
+        yield
+    finally:
+        sigaltstack(stack, None)
 
 
 class _Requests:
