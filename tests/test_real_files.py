@@ -248,10 +248,6 @@ def test_every_net_that_caffe_or_opencv_loads_builds(real):
     ]
     for row in rows:
         path = real / "definitions" / row["file"]
-        if "colorization-edited" in row["file"]:
-            with pytest.warns(darkroast.Notice, match=":59: .*batch_normalize_bbox_param"):
-                darkroast.load(path)
-            continue
         layers = [
             layer for layer in darkroast.load(path).layers if layer.type not in ("Input", "Split")
         ]
