@@ -1,6 +1,7 @@
 """`finetune`, the split that it makes, and the overrides of `train` and `new`."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -182,6 +183,11 @@ def test_labels_that_a_list_cannot_carry_go_into_coco_files(stock):
 def test_bad_options_are_refused(stock, options, message):
     assert message in finetune(stock, *options, status=2).err
     assert not Path("run").exists()
+
+
+def test_a_timed_run_shows_no_end_before_it_has_an_estimate(stock):
+    ends = re.findall(r"iteration \d+/(\d+)", finetune(stock, "--minutes", 0.1).err)
+    assert ends and max(map(int, ends)) < 100_000
 
 
 def test_batch_norm_gets_the_statistics_of_the_last_weights():

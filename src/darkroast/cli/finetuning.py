@@ -105,7 +105,7 @@ def finetune(
         partial=partial,
     )
     outcome = run.finetune(
-        order, output.say, lambda start, pace: showing_progress(start, lambda: pace.horizon, 1)
+        order, output.say, lambda start, pace: showing_progress(start, pace.expected_end, 1)
     )
     if outcome.scores is None:
         output.say(f"stopped at iteration {outcome.iterations}; --resume goes on from here")

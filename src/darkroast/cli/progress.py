@@ -14,9 +14,12 @@ _SECONDS_BETWEEN_LINES = 5
 
 
 @contextmanager
-def showing_progress(start: int, end: Callable[[], int], display: int) -> Iterator[events.Listener]:
+def showing_progress(
+    start: int, end: Callable[[], int | None], display: int
+) -> Iterator[events.Listener]:
     """`display` is the iterations between plain lines; at 1 or less, they come every few
-    seconds. `end` gives the last iteration, which moves in a run that is fitted to a time.
+    seconds. `end` gives the last iteration, which moves in a run that is fitted to a time,
+    or None while there is no estimate.
     """
     if not sys.stderr.isatty():
         yield _Lines(start, end, display)
@@ -65,7 +68,7 @@ def _mention(event: events.Event) -> None:
 
 
 class _Lines:
-    def __init__(self, start: int, end: Callable[[], int], display: int) -> None:
+    def __init__(self, start: int, end: Callable[[], int | None], display: int) -> None:
         self._start, self._end, self._display = start, end, display
         self._began, self._next_line = time.monotonic(), 0.0
 
@@ -73,7 +76,7 @@ class _Lines:
         if isinstance(event, events.Updated):
             now, done, end = time.monotonic(), event.iteration + 1, self._end()
             is_due = done % self._display == 0 if self._display > 1 else now >= self._next_line
-            if is_due or done == end:
+            if end is not None and (is_due or done == end):
                 self._next_line = now + _SECONDS_BETWEEN_LINES
                 left = timedelta(
                     seconds=round((now - self._began) / (done - self._start) * (end - done))

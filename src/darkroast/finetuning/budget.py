@@ -97,6 +97,11 @@ class Pace:
         self.horizon = max(int(min(horizon, 2**31)), iteration + 1)
         self.is_last = self.horizon == iteration + 1
 
+    def expected_end(self) -> int | None:
+        """None until a run that only time limits has timed an update."""
+        is_known = self.budget.iterations is not None or self.progress.timed_share
+        return self.horizon if is_known else None
+
     def share(self, iteration: int) -> float:
         return iteration / self.horizon
 
