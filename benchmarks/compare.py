@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -39,6 +40,11 @@ def python_for(package):
     return interpreter_for(package, tuple(map(os.path.abspath, arguments.python)))
 
 
+def export(job, path, *flags):
+    command = ["convert", job["definition"], job["weights"], path, "--static", *flags]
+    subprocess.run([sys.executable, "-m", "darkroast", *command], check=True, capture_output=True)
+
+
 def forward():
     ratios = {threads: [] for threads in arguments.threads}
     for name in arguments.nets:
@@ -54,17 +60,7 @@ def forward():
             "opencv_outputs": [f"conv_{key}" for key in logits],
         }
         job |= {"darknet": arguments.darknet, "last_size": references[-1].size}
-        export = [
-            "convert",
-            job["definition"],
-            job["weights"],
-            job["onnx"],
-            "--static",
-            *["--heads", "logits"] * bool(logits),
-        ]
-        subprocess.run(
-            [sys.executable, "-m", "darkroast", *export], check=True, capture_output=True
-        )
+        export(job, job["onnx"], *["--heads", "logits"] * bool(logits))
         if python_for("ncnn"):
             pnnx = next(
                 Path(python_for("ncnn")).parent.parent.glob("lib/*/site-packages/pnnx/pnnx")
@@ -97,18 +93,39 @@ def forward():
 
 
 def int8():
-    for name in "yolo-fastest-1.1", "yolov4-tiny", "resnet50":
-        job = prepare(name)[1] | {"picture": str(find("dog.jpg"))}
-        contenders = ["darkroast_forward", "darkroast_onnxruntime", "darkroast_int8"]
-        for threads in arguments.threads:
-            show(
-                f"{name}, {threads} threads",
-                compete(
-                    dict.fromkeys(contenders, sys.executable),
-                    job | {"threads": threads},
-                    arguments.rounds,
-                ),
+    """The peers run what ONNX Runtime's quantiser makes, in the faster of two forms."""
+    from onnxruntime import quantization
+
+    class OneSample(quantization.CalibrationDataReader):
+        def __init__(self, feeds):
+            self.get_next = partial(next, iter([feeds]), None)
+
+        get_next = None
+
+    leads = {threads: [] for threads in arguments.threads}
+    for name in "yolo-fastest-1.1", "yolov4-tiny", "yolov3-spp", "resnet50":
+        net, job = prepare(name)
+        job["picture"], exact = str(find("dog.jpg")), scratch / "net.onnx"
+        export(job, exact, "--fold", *["--heads", "logits"] * bool(net.dialect))
+        for form, operators in ("all", None), ("conv", ["Conv", "Gemm"]):
+            quantization.quantize_static(
+                exact,
+                scratch / f"{form}.onnx",
+                OneSample({net.inputs[0]: np.load(job["input"])}),
+                op_types_to_quantize=operators,
+                per_channel=True,
+                activation_type=quantization.QuantType.QUInt8,
             )
+        peers = [f"{peer}_{form}" for peer in ("onnxruntime", "openvino") for form in ("all", "conv")]
+        contenders = dict.fromkeys(["darkroast_int8", "darkroast_forward", *peers], sys.executable)
+        for threads in arguments.threads:
+            results = compete(contenders, job | {"threads": threads}, arguments.rounds)
+            row = show(f"{name}, {threads} threads", results)
+            if name != "yolo-fastest-1.1":
+                leads[threads].append((row.pop("darkroast_forward"), min(list(row.values())[1:])))
+    for threads, rows in leads.items():
+        own, peer = map(geometric_mean, zip(*rows))
+        print(f"the large nets, {threads} threads: {own:.2f}x float32, {peer:.2f}x the best peer")
 
 
 def detect():

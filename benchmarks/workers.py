@@ -230,6 +230,18 @@ def darkroast_int8(job, x):
     return lambda: run() and []  # it is not meant to agree
 
 
+def quantised(peer, form):
+    def start(job, x):
+        run = peer(dict(job, onnx=os.path.join(job["folder"], form + ".onnx")), x)
+        return lambda: run() and []
+
+    return start
+
+
+onnxruntime_all, onnxruntime_conv = (quantised(onnxruntime, form) for form in ("all", "conv"))
+openvino_all, openvino_conv = (quantised(openvino, form) for form in ("all", "conv"))
+
+
 def main():
     name, job = sys.argv[1], json.loads(sys.argv[2])
     replies = os.fdopen(os.dup(1), "w")

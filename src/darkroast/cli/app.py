@@ -27,6 +27,8 @@ COMMANDS = {
     "anchors": ("Train", "datasets.anchors"),
     "train": ("Train", "training.train"),
     "eval": ("Train", "evaluating.evaluate"),
+    "quantize": ("Shrink", "shrinking.quantize"),
+    "prune": ("Shrink", "shrinking.prune"),
     "dump": ("Port", "porting.dump"),
     "diff": ("Port", "porting.diff"),
     "convert": ("Port", "porting.convert"),

@@ -4,7 +4,7 @@ import os
 import shlex
 import subprocess
 import time
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TypeAlias
 
 from typer import Option
 
@@ -21,26 +21,58 @@ from darkroast.cli.overrides import BatchOption, RateOption, SizeOption, checked
 from darkroast.errors import Error, require_torch, some
 
 if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
+
+    from darkroast.finetuning.budget import Pace
     from darkroast.finetuning.run import Finetuned
+    from darkroast.solver.events import Listener
+
+LabelledOption: TypeAlias = Annotated[
+    str, Option(metavar="PATH", help="The labelled pictures: a folder, or a file that lists them.")
+]
+MinutesOption: TypeAlias = Annotated[
+    float | None, Option(help="How long the whole command takes: by default 15 at most.")
+]
+IterationsOption: TypeAlias = Annotated[
+    int | None, Option(help="In place of --minutes; the result then repeats.", min=0)
+]
+SeedOption: TypeAlias = Annotated[
+    int | None, Option(help="For the split and the training: 0.", min=0, max=2**32 - 1)
+]
+FlipOption: TypeAlias = Annotated[
+    bool | None,
+    Option("--flip/--no-flip", help="Mirror pictures: yes, unless the names speak against it."),
+]
+DeviceOption: TypeAlias = Annotated[
+    str | None, Option(help="cpu, cuda, cuda:N or mps. The default is a GPU, if there is one.")
+]
+PrecisionOption: TypeAlias = Annotated[
+    str | None, Option(metavar="NAME", help="float32 (the default), tf32, float16 or bfloat16.")
+]
+WorkersOption: TypeAlias = Annotated[
+    int | None, Option(help="The threads that prepare pictures.", min=0)
+]
+
+
+def watch(start: int, pace: "Pace") -> "AbstractContextManager[Listener]":
+    from darkroast.cli.progress import showing_progress
+
+    return showing_progress(start, pace.expected_end, 1)
+
+
+def refuse_several_processes(command: str) -> None:
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise Error(f"{command} runs in one process", hint="train takes its model.cfg to several")
 
 
 def finetune(
     definition: DefinitionArgument,
     weights: WeightsArgument,
-    data: Annotated[
-        str,
-        Option(metavar="PATH", help="The labelled pictures: a folder, or a file that lists them."),
-    ],
+    data: LabelledOption,
     out: Annotated[str, Option(metavar="DIR", help="The folder for the model.")] = "finetuned",
-    minutes: Annotated[
-        float | None, Option(help="How long the whole command takes: by default 15 at most.")
-    ] = None,
-    iterations: Annotated[
-        int | None, Option(help="In place of --minutes; the result then repeats.", min=0)
-    ] = None,
-    seed: Annotated[
-        int | None, Option(help="For the split and the training: 0.", min=0, max=2**32 - 1)
-    ] = None,
+    minutes: MinutesOption = None,
+    iterations: IterationsOption = None,
+    seed: SeedOption = None,
     names: Annotated[
         str | None,
         Option(metavar="FILE", help="The stock model's classes, if no .names file lies beside it."),
@@ -51,17 +83,10 @@ def finetune(
     batch: BatchOption = None,
     size: SizeOption = None,
     rate: RateOption = None,
-    flip: Annotated[
-        bool | None,
-        Option("--flip/--no-flip", help="Mirror pictures: yes, unless the names speak against it."),
-    ] = None,
-    device: Annotated[
-        str | None, Option(help="cpu, cuda, cuda:N or mps. The default is a GPU, if there is one.")
-    ] = None,
-    precision: Annotated[
-        str | None, Option(metavar="NAME", help="float32 (the default), tf32, float16 or bfloat16.")
-    ] = None,
-    workers: Annotated[int | None, Option(help="The threads that prepare pictures.", min=0)] = None,
+    flip: FlipOption = None,
+    device: DeviceOption = None,
+    precision: PrecisionOption = None,
+    workers: WorkersOption = None,
     threads: ThreadsOption = None,
     dialect: DialectOption = "auto",
     partial: PartialFlag = False,
@@ -79,10 +104,8 @@ def finetune(
         raise Error(
             f"--resume takes no file here, but got {resume}", hint="name the run with --out"
         )
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise Error("finetune runs in one process", hint="train takes its model.cfg to several")
+    refuse_several_processes("finetune")
     require_torch("fine-tuning")
-    from darkroast.cli.progress import showing_progress
     from darkroast.finetuning import run
     from darkroast.finetuning.recipe import Choices
 
@@ -104,9 +127,7 @@ def finetune(
         dialect=dialect,
         partial=partial,
     )
-    outcome = run.finetune(
-        order, output.say, lambda start, pace: showing_progress(start, pace.expected_end, 1)
-    )
+    outcome = run.finetune(order, output.say, watch)
     if outcome.scores is None:
         output.say(f"stopped at iteration {outcome.iterations}; --resume goes on from here")
     lines = _closing_lines(outcome)

@@ -92,7 +92,7 @@ class Loading:
     allow_python: AllowPythonFlag = False
     int8: Annotated[
         str | None,
-        _flag("Run in 8 bits, calibrated on this folder or list of pictures.", metavar="PICTURES"),
+        _flag("Run in 8 bits: quantize's int8.json, or pictures to calibrate on.", metavar="PATH"),
     ] = None
 
     @property
@@ -128,10 +128,13 @@ class Loading:
         }
         network = load(definition, weights, **(self._given() | parsed))
         if self.int8:
-            from darkroast.network.int8 import describe_cost
+            from darkroast.network.int8 import describe_cost, why_slower
             from darkroast.network.network import session_of
 
-            output.say(describe_cost(session_of(network)))
+            if (session := session_of(network)).pictures.calibrated_on:
+                output.say(describe_cost(session))
+            if reason := why_slower(session):
+                output.say(f"note: {reason}")
         return network
 
     def _input_shapes(self) -> dict[str | None, list[int]] | None:

@@ -1,13 +1,13 @@
 """Running a graph."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import TypeAlias
 
-from darkroast.graph.core import Array, Graph
+from darkroast.graph.core import Array
+from darkroast.graph.quantisation import Quantisation
 
 Runner: TypeAlias = Callable[[Mapping[str, Array]], dict[str, Array]]
-Calibrator: TypeAlias = Callable[[Graph], Iterable[Mapping[str, Array]]]  # inputs, for INT8
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,6 @@ class EngineOptions:
     device: str = "cpu"
     threads: int | None = None
     optimize: str = "speed"  # or "startup", or "none"
-    calibration: Calibrator | None = field(default=None, hash=False)
+    int8: Quantisation | None = None
     takes_turns: bool = False  # with another engine, so idle threads must not spin
     precision: str = "float32"

@@ -8,6 +8,7 @@ from darkroast.engines.providers import PROVIDERS
 from darkroast.errors import Error, one_of, require_torch, warn
 from darkroast.graph.core import TORCH_ONLY, Graph
 from darkroast.graph.weights import Weights
+from darkroast.passes.pipelines import quantised
 from darkroast.passes.structure import drop_gradients
 
 ENGINES = ("auto", "native", "onnxruntime", "openvino", "torch")
@@ -82,6 +83,8 @@ def prepare(
 ) -> tuple[str, Runner]:
     """Compile a graph, and name the engine. With `cache`, later processes can use the work."""
     graph = drop_gradients(graph)
+    if options.int8:
+        graph = quantised(graph, weights, options.int8)
     special = next((node for node in graph.all_nodes() if node.op in TORCH_ONLY), None)
     if special and options.engine != "torch":
         if options.engine != "auto":
@@ -112,7 +115,7 @@ def prepare(
 
 
 def suits_native(graph: Graph, options: EngineOptions) -> bool:
-    if options.engine != "auto" or options.calibration or options.optimize == "none":
+    if options.engine != "auto" or options.optimize == "none":
         return options.engine == "native"
     work = sum(graph.flops(node) for node in graph.nodes if node.op == "Conv")
     return work >= _FLOPS_FOR_NATIVE and native.unsupported_reason() is None
@@ -120,7 +123,7 @@ def suits_native(graph: Graph, options: EngineOptions) -> bool:
 
 def _suits_openvino(graph: Graph, options: EngineOptions) -> bool:
     ops = {node.op for node in graph.nodes}
-    if options.engine != "auto" or options.calibration:
+    if options.engine != "auto" or options.int8:
         return options.engine == "openvino" and ops.isdisjoint(_NOT_FOR_OPENVINO)
     # It fuses Mish into the convolution. On other nets it is no faster, and far slower to start.
     is_faster = "Softplus" in ops and options.optimize == "speed"

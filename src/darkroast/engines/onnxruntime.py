@@ -34,6 +34,8 @@ def session_options(options: EngineOptions) -> Any:
     settings = import_onnxruntime().SessionOptions()
     settings.intra_op_num_threads = options.threads or default_threads()
     settings.log_severity_level = 4
+    # Without VNNI, the quicker 8-bit products overflow.
+    settings.add_session_config_entry("session.x64quantprecision", "1")
     if options.takes_turns:
         settings.add_session_config_entry("session.force_spinning_stop", "1")
     return settings
@@ -59,9 +61,6 @@ def compile_onnxruntime(
     start: Callable[[], Any]
     if options.device != "cpu":
         start = partial(_open_on_provider, graph, weights, options)
-    elif options.calibration:
-        model = _quantised(graph, weights, options)
-        start = partial(open_session, model, session_options(options))
     else:
         is_cached = cached and cache.folder() is not None
         start = partial(_open_cached if is_cached else _open, graph, weights, options)
@@ -124,15 +123,6 @@ def _open_on_provider(graph: Graph, weights: Weights, options: EngineOptions) ->
             hint="check the driver, and that the libraries which it needs are installed",
         )
     return session
-
-
-def _quantised(graph: Graph, weights: Weights, options: EngineOptions) -> bytes:
-    from darkroast.engines.quantising import quantise
-    from darkroast.graph.serialise import to_onnx
-
-    assert options.calibration
-    graph = for_onnxruntime(graph, weights, "startup")
-    return bytes(quantise(to_onnx(graph), options.calibration(graph)).SerializeToString())
 
 
 class SessionRunner:

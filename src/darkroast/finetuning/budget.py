@@ -3,9 +3,11 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 
 from darkroast.errors import Error
+from darkroast.solver import events
 from darkroast.solver.schedules import Schedule
 
 _DEFAULT_MINUTES, _DEFAULT_EPOCHS, _LEAST_DEFAULT_ITERATIONS = 15, 100, 300
@@ -113,6 +115,10 @@ class Pace:
             horizon=self.horizon,
             warmup=min(schedule.warmup, int(_WARMUP_SHARE * self.horizon)),
         )
+
+
+# Gives a listener that shows a run, from the iteration at which it starts.
+Watch = Callable[[int, Pace], AbstractContextManager[events.Listener]]
 
 
 @dataclass(frozen=True)

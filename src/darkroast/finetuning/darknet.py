@@ -28,6 +28,7 @@ _WARMUP = 50
 _FEW_ITERATIONS = 150  # below which only the late layers are worth their time
 _MOSAIC_EPOCHS = 40  # before which a run has not learnt enough to overfit
 _HEAD_RATE = 3  # times the other layers'
+_OWN_DATA_RATE = 0.5  # of the rate for new data
 _MOST_BALANCE = 3  # times that a rare class's box may count
 _NOTE = "# darkroast finetune: "
 # The stock recipe's keys, which would have no effect beside ours, or an unwanted one.
@@ -70,12 +71,7 @@ class DarknetStock:
             [
                 *class_changes(stock, len(task.dataset.names)),
                 *size_changes(stock, (width, height)),
-                *setting(stock.net, policy="poly", **dict.fromkeys(_STOCK_NET_KEYS)),
-                *(
-                    Change(section, key, None)
-                    for section in stock.sections
-                    for key in _STOCK_LAYER_KEYS
-                ),
+                *_without_stock_recipe(stock),
             ],
         )
         cfg = self._read(text)
@@ -157,6 +153,29 @@ class DarknetStock:
         )
         trained.definition.write_weights(folder.weights, trained.graph, trained.weights)
         files.write_text(folder.definition, applied(text, changes))
+
+
+def recipe_for_own_data(text: str, model: Session, task: Task, budget: Budget) -> str:
+    """The cfg for training on, when a model knows the data. Its heads' losses stay as they are."""
+    path, dialect, graph = model.definition.path, model.definition.dialect or "auto", model.graph
+    text = applied(text, _without_stock_recipe(DarknetDefinition(text, path, dialect)))
+    cfg = DarknetDefinition(text, path, dialect)
+    iterations = budget.expected_iterations(task.seconds_per_iteration(graph))
+    rate = task.choices.rate or _OWN_DATA_RATE * task.rate(model, list(graph.params), iterations)
+    heads = (cfg.sections[int(head.layer)] for head in pictures.box_heads(graph))
+    changes = [
+        *_solver_keys(cfg.net, task, graph, iterations, rate),
+        *_augmentation_keys(cfg, task, iterations),
+        *(change for head in heads for change in setting(head, jitter=0.15, random=0, resize=None)),
+    ]
+    return applied(text, changes)
+
+
+def _without_stock_recipe(cfg: DarknetDefinition) -> list[Change]:
+    return [
+        *setting(cfg.net, policy="poly", **dict.fromkeys(_STOCK_NET_KEYS)),
+        *(Change(section, key, None) for section in cfg.sections for key in _STOCK_LAYER_KEYS),
+    ]
 
 
 def _solver_keys(

@@ -3,7 +3,6 @@
 import hashlib
 import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,13 +17,14 @@ from darkroast.data.splitting import with_split
 from darkroast.engines.pytorch.devices import find_device, use_threads
 from darkroast.errors import Error, some, warn
 from darkroast.evaluation.report import write_report
-from darkroast.finetuning.budget import Budget, Pace, Progress
+from darkroast.finetuning.budget import Budget, Pace, Progress, Watch
 from darkroast.finetuning.fitting import Fitting
 from darkroast.finetuning.folder import RunFiles, RunState
 from darkroast.finetuning.recipe import Choices, Task
 from darkroast.finetuning.split_files import write_split
 from darkroast.finetuning.stock import Stock, open_stock, stock_names
 from darkroast.network import pictures
+from darkroast.network.calibration import spread
 from darkroast.projects.reading import read_dataset, splits_of
 from darkroast.solver import events
 from darkroast.training.records import recording
@@ -65,12 +65,9 @@ class Finetuned:
     scores: dict[str, Any] | None  # `eval`'s, on the validation pictures; None if it was stopped
 
 
-Watch = Callable[[int, Pace], AbstractContextManager[events.Listener]]
-
-
 def finetune(order: Order, say: Callable[[str], None], watch: Watch) -> Finetuned:
     """`say` is told each decision, and `watch` gives a listener for a run at some iteration."""
-    device = find_device(order.device or _best_device())
+    device = find_device(order.device or best_device())
     use_threads(order.threads)
     stock = open_stock(
         order.definition, order.weights, dialect=order.dialect, partial=order.partial, seed=0
@@ -100,12 +97,12 @@ def finetune(order: Order, say: Callable[[str], None], watch: Watch) -> Finetune
             say(f"recipe: {stock.prepare(task, budget, folder)}")
             write_split(dataset, folder)
         say(f"training on {device} for {state.budget}")
-        valid = dataset.splits["valid"]
-        tested = valid[:: -(-len(valid) // _MOST_TESTED)]
+        part = tested_part(dataset)
+        valid, tested = dataset.splits["valid"], part.splits["valid"]
         solver = open_solver(
             replace(
                 stock.request(folder),
-                data=replace(dataset, splits=dataset.splits | {"valid": tested}),
+                data=part,
                 out=folder.checkpoints,
                 seed=seed,
                 device=str(device),
@@ -141,7 +138,13 @@ def finetune(order: Order, say: Callable[[str], None], watch: Watch) -> Finetune
         return Finetuned(folder, dataset, solver.iteration, state.progress, explained.summary())
 
 
-def _best_device() -> str:
+def tested_part(dataset: Dataset) -> Dataset:
+    """With no more validation pictures than a test during a run has time for."""
+    tested = list(spread(dataset.splits["valid"], _MOST_TESTED))
+    return replace(dataset, splits=dataset.splits | {"valid": tested})
+
+
+def best_device() -> str:
     if torch.cuda.is_available():
         return "cuda"
     return "mps" if torch.backends.mps.is_available() else "cpu"

@@ -14,7 +14,6 @@ from darkroast import files, limits
 from darkroast.detection.decode import decode_all
 from darkroast.engines import EngineOptions
 from darkroast.engines.onnxruntime import compile_onnxruntime, open_session, session_options
-from darkroast.engines.quantising import quantise
 from darkroast.errors import Error, Notice, one_of, warn
 from darkroast.graph import emit
 from darkroast.graph.builder import Builder
@@ -22,6 +21,7 @@ from darkroast.graph.core import TORCH_ONLY, Graph
 from darkroast.graph.dims import FixedSizeError, Shape, open_axis
 from darkroast.graph.serialise import to_half_precision, to_onnx, validate
 from darkroast.graph.weights import Weights
+from darkroast.network.calibration import feeds_of
 from darkroast.network.pictures import box_heads
 from darkroast.network.session import Session, Shapes
 from darkroast.network.verification import (
@@ -31,7 +31,7 @@ from darkroast.network.verification import (
     reference_of,
     sample_inputs,
 )
-from darkroast.passes.pipelines import frozen
+from darkroast.passes.pipelines import frozen, quantised
 from darkroast.passes.structure import distinct_outputs, prune, select
 
 HEADS = ("raw", "logits", "decoded", "nms")
@@ -49,6 +49,7 @@ class ExportOptions:
     threshold: float = 0.25
     nms: float = 0.45
     fold: bool = False
+    symmetric: bool = False
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ def _check(session: Session, options: ExportOptions) -> None:
             f"has no Darknet detection head to export as {options.heads}",
             where=session.definition.path,
         )
-    if options.fp16 and session.options.calibration:
+    if options.fp16 and session.options.int8:
         raise Error("fp16 and int8 were both asked for", hint="choose one")
     if special := next((node for node in graph.all_nodes() if node.op in TORCH_ONLY), None):
         raise Error(
@@ -155,7 +156,7 @@ def _attempt(
     # Noise may leave NMS no box, and rounding may change its choice, so its input is verified too.
     part = _before_selection(graph)
     selects = part.outputs != graph.outputs
-    if options.fp16 or session.options.calibration:
+    if options.fp16 or session.options.int8:
         proto = _narrowed(session, graph, options)
         stable = _narrowed(session, part, options) if selects else proto
         # What quantising costs is measured, not bounded.
@@ -173,13 +174,12 @@ def _attempt(
 
 def _narrowed(session: Session, graph: Graph, options: ExportOptions) -> Any:
     """The model in 16 bits, or in 8."""
-    if not (calibration := session.options.calibration):
+    if not (table := session.options.int8):
         return to_half_precision(
             _serialised(session, graph, fold=options.fold), _in_full_precision(graph)
         )
-    names = {value: name for name, value in graph.inputs.items()}
-    samples = ({names[value]: x for value, x in sample.items()} for sample in calibration(graph))
-    return quantise(_serialised(session, graph, fold=True), samples)
+    table = table.made_symmetric() if options.symmetric else table
+    return _serialised(session, quantised(prune(graph), session.weights, table))
 
 
 def _with_outputs(
@@ -298,7 +298,7 @@ def _verify(
 ) -> float:
     """`stable` marks the model as it will be written, less any NMS."""
     source, errors = reference_of(session), []
-    calibration = session.options.calibration if stable else None
+    sources = session.pictures.calibrated_on if stable else ()
     boxes = ("boxes", "selected_from_0") if options.heads in ("decoded", "nms") else ()
     with _on_the_runtime():
         runtime = open_session(proto.SerializeToString(), session_options(source.options))
@@ -307,7 +307,7 @@ def _verify(
         graph = _with_outputs(source, whole, list(shapes), options)
         graph = _before_selection(graph) if stable else graph
         noise = sample_inputs(graph, [name for name in shapes if name in graph.inputs])
-        for sample in calibration(whole) if calibration else [{}]:
+        for sample in feeds_of(session, whole, sources) if sources else [{}]:
             inputs = {**source.states_for(graph), **noise, **sample}
             values = source.run(graph, graph.outputs.values(), inputs, plain=True)
             feeds = {port.name: inputs[graph.inputs[port.name]] for port in runtime.get_inputs()}

@@ -1,8 +1,8 @@
 """Running a network in 8 bits, and measuring what that costs."""
 
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,85 +10,100 @@ from darkroast import files
 from darkroast.data.detection_sets import unlabelled
 from darkroast.detection.matching import EvalImage
 from darkroast.detection.scoring import rank
+from darkroast.engines import native
 from darkroast.errors import Error
-from darkroast.graph.core import Array, Graph
-from darkroast.images.reading import Picture, read_picture
+from darkroast.graph.core import Array
+from darkroast.graph.quantisation import Quantisation
+from darkroast.images.reading import Picture
 from darkroast.network import pictures
+from darkroast.network.calibration import Calibrator, feeds_of, one_picture_graph, spread
+from darkroast.network.int8_file import is_int8_file, read_int8
 from darkroast.network.session import Session
 
-_MOST_PICTURES = 100
 _CONFIDENT, _FAINT, _NMS = 0.25, 0.005, 0.45
 
 
-@dataclass(frozen=True)
-class Calibration:
-    session: Session
-    sources: Sequence[Picture]
-
-    def __call__(self, graph: Graph) -> Iterator[dict[str, Array]]:
-        """Each picture as an input of this graph, whatever its batch and size."""
-        value = self.session.graph.inputs[pictures.picture_input(self.session)[0]]
-        batch, channels, height, width = graph.shape(value)
-        for source in self.sources:
-            planes = self.session.preparation.apply(read_picture(source, channels), (width, height))
-            yield {value: np.stack([planes] * batch)}
-
-
-def calibrate(session: Session, source: files.PathLike | Sequence[Picture]) -> None:
-    options = session.options
-    if options.engine not in ("auto", "onnxruntime") or options.device != "cpu":
-        raise Error(
-            f"INT8 runs on the onnxruntime engine and the CPU, not {options.engine} on "
-            f"{options.device}",
-            hint="leave the engine, the device and the precision out",
-        )
-    found = (
-        [s.picture for s in unlabelled(os.fspath(source))]
-        if isinstance(source, str | os.PathLike)
-        else source
-    )
-    if not len(found):
+def use_int8(session: Session, source: files.PathLike | Sequence[Picture]) -> None:
+    """From an `int8.json`, or from pictures to calibrate on."""
+    if session.options.precision != "float32":
+        raise Error(f"INT8 and {session.options.precision} were both asked for", hint="choose one")
+    if isinstance(source, str | os.PathLike):
+        if is_int8_file(source):
+            session.options = replace(session.options, int8=read_int8(source, session))
+            return
+        source = [sample.picture for sample in unlabelled(os.fspath(source))]
+    if not len(source):
         raise Error(
             "INT8 needs pictures to calibrate on, but none was found",
             hint="give a folder of typical ones",
         )
-    pictures.picture_input(session)
-    session.options = replace(
-        session.options,
-        calibration=Calibration(session, found[:: -(-len(found) // _MOST_PICTURES)]),
+    session.pictures.calibrated_on = sources = spread(source)
+    session.options = replace(session.options, int8=Calibrator(session).calibrate(sources))
+
+
+def with_table(session: Session, table: Quantisation | None) -> Session:
+    other = Session(session.definition, session.weights, replace(session.options, int8=table))
+    other.pictures = session.pictures
+    return other
+
+
+def why_slower(session: Session) -> str | None:
+    """Why 8 bits will not pay as the session would run them, if they will not."""
+    if (engine := session.options.engine) == "torch":
+        return "PyTorch rounds as 8 bits do, but computes in float32, so it is no faster"
+    if session.options.device != "cpu" or engine not in ("auto", "native"):
+        return None
+    if native.unsupported_reason():
+        return "ONNX Runtime computes many of these layers in float32, so 8 bits may be slower"
+    from darkroast.engines.native.target import host
+
+    if (target := host()) and not target.has_dot:
+        return "this CPU has neither VNNI nor sdot, so 8 bits are slower on it than float32"
+    return None
+
+
+def against_float32(narrow: Session, exact: Session, sources: Sequence[Picture]) -> list[EvalImage]:
+    """A detector's results, with float32's confident detections as the truth."""
+    sides = (
+        pictures.detect_all(m, pictures.prepare_all(m, sources), t, _NMS)
+        for m, t in ((narrow, _FAINT), (exact, _CONFIDENT))
     )
+    return [
+        EvalImage(a.boxes, a.scores, a.classes, b.boxes, b.classes, b.scores < 0, (0, 0))
+        for a, b in zip(*sides)
+    ]
+
+
+def map_of_present(images: Sequence[EvalImage], classes: int) -> float | None:
+    """mAP50 over the classes that have a truth, if any has."""
+    aps = [ranking.average_precision() for ranking in rank(images, classes, 0.5) if ranking.truths]
+    return float(np.mean(aps)) if aps else None
+
+
+def relative_error(got: Array, expected: Array) -> float:
+    return float(np.linalg.norm(got - expected) / (np.linalg.norm(expected) or 1))
+
+
+def output_errors(
+    narrow: Session, exact: Session, sources: Sequence[Picture]
+) -> list[tuple[float, bool]]:
+    """For each picture, the last output's relative error, and whether the same value is largest."""
+    graph, errors = one_picture_graph(exact), []
+    for feeds in feeds_of(exact, graph, sources):
+        wanted = list(exact.outputs_for(graph, feeds).values())[-1:]
+        a, b = (m.run(graph, wanted, feeds)[wanted[0]] for m in (narrow, exact))
+        errors.append((relative_error(a, b), bool(a.argmax() == b.argmax())))
+    return errors
 
 
 def describe_cost(session: Session) -> str:
     """How far 8 bits stray from float32 on the calibration pictures, which need no labels."""
-    assert isinstance(session.options.calibration, Calibration)
-    exact = Session(session.definition, session.weights, replace(session.options, calibration=None))
-    exact.pictures, sources = session.pictures, session.options.calibration.sources
+    exact, sources = with_table(session, None), session.pictures.calibrated_on
     lead = f"INT8 against float32 on {len(sources)} calibration pictures:"
-    if pictures.is_detector(session):
-        sides = (
-            pictures.detect_all(m, pictures.prepare_all(m, sources), t, _NMS)
-            for m, t in ((session, _FAINT), (exact, _CONFIDENT))
-        )
-        images = [
-            EvalImage(a.boxes, a.scores, a.classes, b.boxes, b.classes, b.scores < 0, (0, 0))
-            for a, b in zip(*sides)
-        ]
-        aps = [
-            r.average_precision()
-            for r in rank(images, pictures.class_count(session), 0.5)
-            if r.truths
-        ]
-        return (
-            f"{lead} mAP50 {np.mean(aps):.3f}, taking float32's detections as the truth"
-            if aps
-            else f"{lead} float32 detects nothing"
-        )
-    errors = []
-    for prepared in pictures.prepare_all(session, sources):
-        graph, feeds = session.setting(prepared.planes[None])
-        wanted = list(session.outputs_for(graph, feeds).values())[-1:]
-        a, b = (m.run(graph, wanted, feeds)[wanted[0]] for m in (session, exact))
-        errors.append((np.linalg.norm(a - b) / np.linalg.norm(b), a.argmax() == b.argmax()))
-    error, same = np.mean(errors, 0)
-    return f"{lead} relative error {error:.3f}, and the same largest output for {same:.0%}"
+    if not pictures.is_detector(session):
+        error, same = np.mean(output_errors(session, exact, sources), 0)
+        return f"{lead} relative error {error:.3f}, and the same largest output for {same:.0%}"
+    images = against_float32(session, exact, sources)
+    if (score := map_of_present(images, pictures.class_count(session))) is None:
+        return f"{lead} float32 detects nothing"
+    return f"{lead} mAP50 {score:.3f}, taking float32's detections as the truth"

@@ -70,7 +70,8 @@ def load(
             input as (picture - mean) * scale. `mean` is numbers, an array or a file.
         letterbox: Keep a picture's proportions when fitting it, or not, whatever the cfg says.
         allow_python: Let a Caffe net's Python layers import and run their code.
-        int8: Run in 8 bits, calibrated on these pictures: a list, a folder or a list file.
+        int8: Run in 8 bits, by the `int8.json` that `darkroast quantize` wrote. Or calibrate now,
+            on these pictures: a list, a folder or a list file.
     """
     options = checked(EngineOptions(engine, str(device), threads, optimize, precision=precision))
     if weights is None and zoo.is_name(definition):
@@ -102,9 +103,9 @@ def load(
     session.pictures.changes = _preparation_changes(mean, scale, channels, letterbox)
     _warn_of_unused(session, channels, partial and weights is None)
     if int8 is not None:
-        from darkroast.network.int8 import calibrate
+        from darkroast.network.int8 import use_int8
 
-        calibrate(session, int8)
+        use_int8(session, int8)
     return Network(session)
 
 

@@ -22,6 +22,7 @@ from darkroast.graph.core import TORCH_ONLY, Array, Graph
 from darkroast.graph.dims import describe
 from darkroast.graph.weights import Weights
 from darkroast.images.fitting import Preparation
+from darkroast.images.reading import Picture
 from darkroast.network.definition import Definition
 from darkroast.passes.structure import select
 
@@ -37,6 +38,7 @@ class PictureOptions:
 
     names: Sequence[str] | None = None
     changes: dict[str, Any] = field(default_factory=dict)  # fields of Preparation
+    calibrated_on: Sequence[Picture] = ()  # for 8 bits, unless their scales came from a file
 
 
 @dataclass(frozen=True)
@@ -271,7 +273,7 @@ class Session:
     ) -> _Compiled:
         options, weights = self.options, self.weights
         if plain:
-            options = replace(options, optimize="none", calibration=None)
+            options = replace(options, optimize="none")
         with self._lock():
             # Once the weights are tensors, PyTorch's runners read those, and never go stale.
             version = None if options.engine == "torch" and weights.mirror else weights.version

@@ -71,7 +71,7 @@ def time_layers(session: Session, repeats: int, *, backward: bool) -> Timing:
         if backward:
             backwards[layer.name] = _backward_seconds(session, graph, layer, values, repeats)
     is_float32_on_cpu = (options.device, options.precision) == ("cpu", "float32")
-    peak = _peak(threads) if is_float32_on_cpu and not options.calibration else None
+    peak = _peak(threads) if is_float32_on_cpu and not options.int8 else None
     return Timing(engine, whole, forwards, backwards, flops, peak)
 
 

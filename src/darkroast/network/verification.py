@@ -19,7 +19,7 @@ class MismatchError(Error):
 
 def reference_of(session: Session) -> Session:
     """The source in full precision, with recurrent states of its own."""
-    options = replace(session.options, precision="float32", calibration=None)
+    options = replace(session.options, precision="float32", int8=None)
     return Session(session.definition, session.weights, options)
 
 

@@ -1,6 +1,9 @@
 """The passes in their order, once for each purpose. `optimize` is `EngineOptions.optimize`."""
 
+from functools import partial
+
 from darkroast.graph.core import Graph
+from darkroast.graph.quantisation import Quantisation
 from darkroast.graph.weights import Weights
 from darkroast.passes.activations import cheapen_mish, fuse_mish, rectify_in_place
 from darkroast.passes.epilogues import fuse_epilogues
@@ -9,6 +12,14 @@ from darkroast.passes.heads import mask_heads
 from darkroast.passes.normalising import cheapen_lrn
 from darkroast.passes.pools import cascade_pools
 from darkroast.passes.precision import lower_precision
+from darkroast.passes.quantising import (
+    hoist_factors,
+    products,
+    quantise_and_back,
+    round_maps,
+    round_weights,
+)
+from darkroast.passes.rounding import fuse_rounding
 from darkroast.passes.structure import bind, distinct_outputs, drop_gradients, drop_identities
 from darkroast.passes.winograd import use_winograd
 
@@ -19,9 +30,24 @@ def frozen(graph: Graph, weights: Weights, *, fold: bool = True) -> Graph:
     return fold_affine(graph) if fold else graph
 
 
+def with_layers_intact(graph: Graph, weights: Weights) -> Graph:
+    """The weights as constants, while every layer keeps its outputs."""
+    return fold_constants(bind(drop_gradients(graph), weights))
+
+
+def quantised(graph: Graph, weights: Weights, table: Quantisation) -> Graph:
+    """The 8-bit net, which any of the pipelines below may follow."""
+    graph = with_layers_intact(graph, weights)
+    nodes = [node for name, node in products(graph).items() if name in table.layers]
+    rounded = partial(quantise_and_back, signed=table.symmetric)
+    graph, inputs = round_maps(graph, table, nodes, rounded)
+    graph = fold_affine(hoist_factors(fold_constants(graph)))
+    return round_weights(graph, inputs, symmetric=table.symmetric)
+
+
 def for_native(graph: Graph, weights: Weights) -> Graph:
     """The kernels fold the batch norms themselves, as they pack the weights."""
-    graph = cascade_pools(frozen(graph, weights, fold=False))
+    graph = cascade_pools(fuse_rounding(frozen(graph, weights, fold=False)))
     return distinct_outputs(fuse_mish(mask_heads(graph)))
 
 

@@ -103,7 +103,7 @@ def dump(
         "digits": options.digits,
         "layout": "nhwc" if options.nhwc else "nchw",
         "batch_norm": "folded" if options.fold else "raw",
-        "precision": "int8" if session.options.calibration else session.options.precision,
+        "precision": "int8" if session.options.int8 else session.options.precision,
         "complete": len(chosen) == len(graph.layers),
         "inputs": inputs,
         "layers": entries,
@@ -116,7 +116,7 @@ def _steps(
     session: Session, graph: Graph, feeds: Mapping[str, Array], options: DumpOptions
 ) -> Iterable[tuple[int, Mapping[str, Array]]]:
     """Each layer's index, with values that include its outputs."""
-    if not session.options.calibration:
+    if not session.options.int8:
         return step_through(session, graph, feeds, taps=options.taps)
     if options.taps or options.gradients:
         raise Error(

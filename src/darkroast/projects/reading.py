@@ -60,7 +60,7 @@ def read_dataset(
     request = _Request(data, splits, count, model)
     is_detection = pictures.is_detector(session) if session else not data.labels_path
     reading = _read_boxes(request) if is_detection else _read_paths(request)
-    if not session and not reading.labels and len(_class_folders(data)) > 1:
+    if not session and not reading.labels and len(class_folders_of(data)) > 1:
         reading = _read_paths(request)
     findings = reading.findings
     names, numbers = reading.classes.settle(model, count, findings)
@@ -125,7 +125,7 @@ def _with_difficult(
     return joined
 
 
-def _class_folders(data: DataFile) -> list[str]:
+def class_folders_of(data: DataFile) -> list[str]:
     splits = data.layout.splits
     return class_folders(splits.get("train") or splits["valid"])
 
@@ -137,7 +137,7 @@ def _read_paths(request: _Request) -> _Reading:
         words = words[: request.count or None]
     if not words and request.model:
         words = request.model
-    elif not words and (words := _class_folders(data)):
+    elif not words and (words := class_folders_of(data)):
         classes = Classes(words, None)
     if not words:
         raise Error(

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, dataclass_transform, get_args, get_origin, g
 
 import numpy as np
 
-from darkroast.engines.native.code import Code, Floats, Int, Integer, Pointer, Words
+from darkroast.engines.native.code import Code, Floats, Int, Integer, Levels, Pointer, Words
 from darkroast.engines.native.plan import Region, Step, View
 from darkroast.graph.core import Array
 
@@ -53,6 +53,12 @@ class NHWC(Struct):
     def at(self, pixel: Integer, channel: Integer = 0) -> Floats:
         return self.start + self.pitch * pixel + channel
 
+    def in_words(self) -> NHWC:
+        """To a GEMM, four levels are one input."""
+        each = self.start.per_word
+        channels = (self.channels + (each - 1)) // each
+        return NHWC(self.start.cast(Floats), self.pitch // each, channels, self.height, self.width)
+
 
 class Axis(Struct):
     """A `Window`, as a kernel sees it."""
@@ -85,6 +91,8 @@ def _fields(owner: Any, source: Any, word: Callable[[Any, Any], object]) -> dict
     def convert(kind: Any, value: Any) -> Any:
         if isinstance(value, Filled):
             kind, value = value
+        if kind is Floats and isinstance(value, View) and value.grid:
+            kind = Levels
         bases = getattr(kind, "__mro__", ())
         if kind is Int or Pointer in bases:
             return word(kind, value)
@@ -101,7 +109,7 @@ def _fields(owner: Any, source: Any, word: Callable[[Any, Any], object]) -> dict
 
 def variant(step: Step) -> str:
     """All that is compiled in: steps that agree in this share their code."""
-    fixed = _fields(step.kernel, step.arguments, lambda *_: ...)
+    fixed = _fields(step.kernel, step.arguments, lambda kind, _: kind.__name__)
     return f"{step.kernel.__module__}.{step.kernel.__name__}{fixed} for {step.target}"
 
 

@@ -15,9 +15,11 @@ from llvmlite import ir
 
 from darkroast.engines.native.target import Target
 
-_BYTE, _INT32, _INT = map(ir.IntType, (8, 32, 64))
+_BYTE, _INT16, _INT32, _INT = map(ir.IntType, (8, 16, 32, 64))
 _FLOAT, _POINTER = ir.FloatType(), ir.PointerType()
 _MAY_FUSE = ("contract",)  # a * b + c becomes one instruction
+# Floats this large are whole numbers. Adding it rounds, and leaves the result in the lowest bits.
+ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 
 Integer: TypeAlias = "Int | int"
 Number: TypeAlias = "Vector | float"
@@ -159,6 +161,54 @@ class Vector(Term):
         name = f"llvm.sqrt.v{self.value.type.count}f32"
         return Vector(self.code, self.code.intrinsic(name, self.value.type, self.value))
 
+    def _bits(self, element: Any = _INT32) -> Any:
+        count = self.value.type.count * 32 // element.width
+        return self.code.builder.bitcast(self.value, ir.VectorType(element, count))
+
+    def plus_dot(self, x: Vector, weights: Vector) -> Vector:
+        """Each lane holds an integer here, and four bytes in the other two."""
+        builder, target, total = self.code.builder, self.code.target, self._bits()
+        if target.has_dot:
+            operands = total, x._bits(), weights._bits()
+            total = target.architecture.dot(self.code.intrinsic, builder, *operands)
+        else:  # in the form that LLVM knows for products of 16 bits, summed in pairs
+            is_signed = bool(target.architecture.level_shift)
+            for a, b in zip(x._widened(is_signed), weights._widened(True)):
+                products, lanes = builder.mul(a, b), range(total.type.count)
+                masks = (total.type([2 * lane + side for lane in lanes]) for side in (0, 1))
+                pairs = builder.add(*(builder.shuffle_vector(products, products, m) for m in masks))
+                total = builder.add(total, pairs)
+        return Vector(self.code, builder.bitcast(total, self.value.type))
+
+    def _widened(self, is_signed: bool) -> list[Any]:
+        """Its even bytes, and its odd ones."""
+        builder, halves = self.code.builder, self._bits(_INT16)
+        eight, lower = (
+            halves.type([8] * halves.type.count),
+            builder.ashr if is_signed else builder.lshr,
+        )
+        wide = ir.VectorType(_INT32, halves.type.count)
+        return [builder.sext(lower(x, eight), wide) for x in (builder.shl(halves, eight), halves)]
+
+    def from_integers(self) -> Vector:
+        return Vector(self.code, self.code.builder.sitofp(self._bits(), self.value.type))
+
+    def with_bytes_of(self, levels: Vector, position: int) -> Vector:
+        """Put these `Levels` in one of each lane's four bytes, which must be zero."""
+        builder, kind = self.code.builder, self._bits().type
+        stored = builder.zext(levels._as_stored(), kind)
+        bits = builder.or_(self._bits(), builder.shl(stored, kind([8 * position] * kind.count)))
+        return Vector(self.code, builder.bitcast(bits, self.value.type))
+
+    def _as_stored(self) -> Any:
+        kind, shift = (
+            ir.VectorType(_BYTE, self.value.type.count),
+            self.code.target.architecture.level_shift,
+        )
+        return self.code.builder.xor(
+            self.code.builder.trunc(self._bits(), kind), kind([-shift] * kind.count)
+        )
+
     def doubled(self, times: Vector) -> Vector:
         """Add the integers in the lowest bits of `times` to the exponents."""
         builder, integers = self.code.builder, ir.VectorType(_INT32, self.value.type.count)
@@ -198,6 +248,7 @@ Typed = TypeVar("Typed", bound=Pointer)
 
 class Floats(Pointer):
     dtype, element = "float32", _FLOAT
+    per_word: ClassVar[int] = 1
 
     def load(self) -> Vector:
         return Vector(self.code, self._load(self.code.floats, 4))
@@ -218,12 +269,32 @@ class Floats(Pointer):
         return Vector(self.code, vector)
 
     def store(self, vector: Vector) -> None:
-        self.code.builder.store(vector.value, self.value, align=4)
+        self.code.builder.store(self._stored(vector), self.value, align=1)
 
     def store_first(self, vector: Vector, count: Integer) -> None:
         for lane in self.code.range(count):
-            number = self.code.builder.extract_element(vector.value, lane.value)
+            number = self.code.builder.extract_element(self._stored(vector), lane.value)
             self.code.builder.store(number, (self + lane).value)
+
+    def _stored(self, vector: Vector) -> Any:
+        return vector.value
+
+
+class Levels(Floats):
+    """An 8-bit map. In a register, a level is the float `ROUNDER` plus that level."""
+
+    dtype, element, per_word = "uint8", _BYTE, 4
+
+    def load(self) -> Vector:
+        builder, lanes = self.code.builder, self.code.lanes
+        integers = ir.VectorType(_INT32, lanes)
+        stored = builder.zext(self._load(ir.VectorType(_BYTE, lanes), 1), integers)
+        upper = _ROUNDER_BITS | self.code.target.architecture.level_shift
+        bits = builder.xor(stored, integers([upper] * lanes))
+        return Vector(self.code, builder.bitcast(bits, self.code.floats))
+
+    def _stored(self, vector: Vector) -> Any:
+        return vector._as_stored()
 
 
 class Bytes(Pointer):

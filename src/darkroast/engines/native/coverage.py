@@ -10,7 +10,7 @@ from darkroast.passes.structure import readers
 GEMMS = ("Conv", "Gemm")
 POOLS = ("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")
 VIEWS = ("Slice", "Split", "Reshape")
-ELEMENTWISE = (*OPERATIONS, "Relu", "LeakyRelu", "Clip", "BatchNormalization")
+ELEMENTWISE = (*OPERATIONS, "Relu", "LeakyRelu", "Clip", "BatchNormalization", "OnGrid")
 _WIDEST_LRN = 15
 
 
@@ -24,7 +24,7 @@ def native_stages(graph: Graph) -> list[list[Node]]:
     has_gemm = any(node.op in GEMMS for node in graph.nodes)
     for node in graph.nodes:
         level = max((levels.get(name, 0) for name in node.reads()), default=0)
-        may_start = node.op in GEMMS or (not has_gemm and node.op not in VIEWS)
+        may_start = node.op in (*GEMMS, "OnGrid") or (not has_gemm and node.op not in VIEWS)
         if (level % 2 or may_start) and _has_kernel(graph, node, uses[node.outputs[0]]):
             level |= 1
             stages.setdefault(level, []).append(node)

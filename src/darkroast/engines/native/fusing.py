@@ -3,10 +3,14 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
+from darkroast.engines.native.code import ROUNDER
 from darkroast.engines.native.coverage import ELEMENTWISE, GEMMS, POOLS
 from darkroast.engines.native.kernels.epilogue import Epilogue, Operand
 from darkroast.engines.native.plan import Plan, View
 from darkroast.graph.core import Array, Graph, Node
+from darkroast.graph.quantisation import HIGHEST_LEVEL, Grid
 from darkroast.passes.folding import Affine, affine_after, channel_affine
 from darkroast.passes.structure import readers
 
@@ -46,7 +50,7 @@ def fuse(graph: Graph) -> list[Group]:
             shape = graph.shape(group.result)
             maps = (name for name in node.inputs if name and name not in graph.constants)
             group = Group(None, next(x for x in maps if graph.shape(x) == shape), tail=[node])
-        if node.op in (*GEMMS, *POOLS, *ELEMENTWISE, "Resize", "LRN"):
+        if node.op in (*GEMMS, *POOLS, *ELEMENTWISE, "Resize", "LRN") and node.op != "OnGrid":
             group.tail += _followers(graph, group.output, uses, order, taken)
             taken.update(follower.outputs[0] for follower in group.tail)
         groups.append(group)
@@ -71,12 +75,19 @@ def _followers(
             break
         run.append(node)
         best = best if waiting else len(run)
+        if node.op == "OnGrid":  # its levels are there to be stored
+            break
     return run[:best]
 
 
-def epilogue_of(plan: Plan, graph: Graph, group: Group, views: Mapping[str, View]) -> Epilogue:
+def epilogue_of(
+    plan: Plan, graph: Graph, group: Group, views: Mapping[str, View], grid: Grid | None = None
+) -> Epilogue:
+    """`grid` is that of the kernel's own result, if it only moves an 8-bit map's levels."""
     epilogue = Epilogue(views[group.output])
     names: dict[str, Operand] = {group.result: ("results", 0)}
+    if grid and (group.tail or not epilogue.target.grid):
+        names[group.result] = dequantise(plan, epilogue, ("results", 0), grid)
 
     def operand(source: str | Array | float) -> Operand:
         if isinstance(source, str):
@@ -85,17 +96,20 @@ def epilogue_of(plan: Plan, graph: Graph, group: Group, views: Mapping[str, View
             if source not in names:
                 names[source], view = ("tensors", len(epilogue.tensors)), views[source]
                 epilogue.tensors.append(view if view.pixels > 1 else view.everywhere())
+                if view.grid:
+                    names[source] = dequantise(plan, epilogue, names[source], view.grid)
             return names[source]
-        if isinstance(source, float):
-            return source
-        epilogue.by_channel.append(plan.by_channel(source, epilogue.target.channels))
-        return "by_channel", len(epilogue.by_channel) - 1
+        return source if isinstance(source, float) else epilogue.loaded(plan, source)
 
     for node in group.tail:
         for operation, *sources in _operations(graph, node):
-            epilogue.operations += ((operation, tuple(map(operand, sources))),)
-            names[node.outputs[0]] = "results", len(epilogue.operations)
+            names[node.outputs[0]] = epilogue.append(operation, *map(operand, sources))
     return epilogue
+
+
+def dequantise(plan: Plan, epilogue: Epilogue, levels: Operand, grid: Grid) -> Operand:
+    steps = epilogue.append("Sub", levels, epilogue.loaded(plan, ROUNDER + grid.zero))
+    return epilogue.append("Mul", steps, epilogue.loaded(plan, grid.scale))
 
 
 def _operations(graph: Graph, node: Node) -> Iterator[Sequence]:  # type: ignore[type-arg]
@@ -111,6 +125,14 @@ def _operations(graph: Graph, node: Node) -> Iterator[Sequence]:  # type: ignore
             if bound:
                 yield operation, x, bound
                 x = so_far
+    elif node.op == "OnGrid":
+        scale, zero = map(np.array, node.attrs["grid"])  # as arrays, they are not compiled in
+        if not node.attrs["in_steps"]:
+            yield "Mul", x, 1 / scale
+            x = so_far
+        yield "Max", x, -zero
+        yield "Min", so_far, HIGHEST_LEVEL - zero
+        yield "Add", so_far, ROUNDER + zero
     elif node.op == "LeakyRelu":
         yield "Leaky" if 0 < node.attrs["alpha"] < 1 else "PRelu", x, float(node.attrs["alpha"])
     elif node.op == "Relu":

@@ -4,8 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
+import numpy as np
+
 from darkroast.engines.native.coverage import GEMMS, POOLS, VIEWS
-from darkroast.engines.native.fusing import Group, epilogue_of, fuse
+from darkroast.engines.native.fusing import Group, dequantise, epilogue_of, fuse
 from darkroast.engines.native.kernels import (
     dense,
     direct,
@@ -19,8 +21,9 @@ from darkroast.engines.native.kernels import (
 from darkroast.engines.native.kernels.epilogue import Epilogue
 from darkroast.engines.native.kernels.operations import Convolution, ConvWeights, Pool, Windowed
 from darkroast.engines.native.plan import CallerArray, Plan, View
-from darkroast.graph.core import Graph, Node
+from darkroast.graph.core import Array, Graph, Node
 from darkroast.graph.windows import Window
+from darkroast.passes.rounding import grids
 from darkroast.passes.structure import producers, readers
 
 FEW_CHANNELS = 4  # an input with no more is quicker to read as it comes
@@ -33,7 +36,7 @@ class Views(dict[str, View]):
     def __init__(self, plan: Plan, graph: Graph) -> None:
         self._plan, self._graph = plan, graph
         self._within: dict[str, tuple[str, int]] = {}  # a wider map, and the first channel in it
-        self._made_by = producers(graph)
+        self._made_by, self._grids = producers(graph), grids(graph)
         for node in graph.nodes:
             if node.op == "Slice":
                 start = graph.constants[node.inputs[1]].item()
@@ -43,6 +46,7 @@ class Views(dict[str, View]):
             elif node.op == "Concat":
                 for part, start in self.starts(node.inputs):
                     is_free = part not in self._made_by or self._made_by[part].op not in VIEWS
+                    is_free &= self._grids.get(part) == self._grids.get(node.outputs[0])
                     if is_free and start % plan.lanes == graph.shape(part)[1] % plan.lanes == 0:
                         self._within.setdefault(part, (node.outputs[0], start))
 
@@ -61,18 +65,42 @@ class Views(dict[str, View]):
             wider, start = self._within[value]
             self[value] = self[wider].part(start, shape[1])
         else:
-            self[value] = self._plan.new_view(*shape)
+            batch, channels, height, width = (*shape, 1, 1)[:4]
+            self[value] = self._plan.new_view(
+                batch, channels, height, width, self._grids.get(value)
+            )
         return self[value]
+
+
+def _in_floats(plan: Plan, view: View) -> View:
+    """For an 8-bit map, this adds a step that makes a copy."""
+    if not view.grid:
+        return view
+    copy = plan.new_view(view.batch, view.channels, view.height, view.width)
+    _copy(plan, view, copy)
+    return copy
+
+
+def _copy(plan: Plan, source: View, target: View) -> None:
+    epilogue = Epilogue(target)
+    if source.grid and not target.grid:
+        dequantise(plan, epilogue, ("results", 0), source.grid)
+    pools.copy(plan.for_channels(target.channels), source, epilogue)
 
 
 def lower(graph: Graph, plan: Plan) -> Plan:
     views, uses, groups = Views(plan, graph), readers(graph), fuse(graph)
+    planes = {}
     for name in graph.inputs.values():
-        if graph.shape(name)[1] <= FEW_CHANNELS and all(map(_is_stem, uses[name])):
-            plan.inputs[name] = CallerArray(graph.shape(name))
+        first, *others = uses[name]
+        is_rounded = first and first.op == "OnGrid" and not (others or first.attrs["in_steps"])
+        read = first.outputs[0] if first and is_rounded else name
+        stems = (_is_stem(graph, node, needs_bytes=read != name) for node in uses[read])
+        if graph.shape(name)[1] <= FEW_CHANNELS and all(stems):
+            planes[read] = plan.inputs[name] = CallerArray(graph.shape(name))
+            groups = [group for group in groups if group.output != read]
         else:
             layout.read(plan, name, views[name])
-    planes = {name: port for name, port in plan.inputs.items() if name not in views}
     operations = {
         group.output: _operation(plan, graph, group, views, planes)
         for group in groups
@@ -82,19 +110,30 @@ def lower(graph: Graph, plan: Plan) -> Plan:
     for chain in _chains(plan, groups, operations, uses):
         with _attributing(plan, [node for value in chain for node in by_output[value].nodes]):
             if chain[0] in operations:
-                add_chain(plan, [operations[value] for value in chain])
+                head, *rest = (operations[value] for value in chain)
+                if _needs_floats(head):
+                    head = replace(head, source=_in_floats(plan, head.source))
+                add_chain(plan, [head, *rest])
             else:
                 _add_other(plan, graph, by_output[chain[0]], views)
     for name, value in graph.outputs.items():
         with _attributing(plan, by_output[value].nodes[-1:] if value in by_output else []):
-            layout.write(plan, name, views[value], graph.shape(value))
+            layout.write(plan, name, _in_floats(plan, views[value]), graph.shape(value))
     return plan
 
 
-def _is_stem(node: Node | None) -> bool:
+def _is_stem(graph: Graph, node: Node | None, *, needs_bytes: bool) -> bool:
     if not node or node.op != "Conv" or node.attrs["group"] > 1:
         return False
+    if needs_bytes and _as_bytes(graph.constants[node.inputs[1]]) is None:
+        return False
     return bool(max(node.attrs["dilations"]) == 1 and node.attrs["kernel_shape"][1] <= _WIDEST_STEM)
+
+
+def _as_bytes(weights: Array) -> Array | None:
+    with np.errstate(invalid="ignore"):
+        levels = weights.astype(np.int8)
+    return levels if np.array_equal(levels, weights) else None
 
 
 @contextmanager
@@ -122,7 +161,7 @@ def _chains(
     for source, reader in links:
         first, second = operations[source], operations[reader]
         if isinstance(first, Convolution) and len(chains[source]) == 1:
-            form = None if first.planes else winograd.choose(plan, first)
+            form = None if first.planes or first.source.grid else winograd.choose(plan, first)
             if (form and winograd.can_pool(form, second)) or (
                 sliding.can_feed(first) and sliding.can_slide(second)
             ):
@@ -151,6 +190,8 @@ def add_chain(plan: Plan, chain: Sequence[Windowed]) -> None:
         sliding.slide(plan, first, chain[1], after)
     elif first.planes:
         lines.convolve_planes(own, first)
+    elif first.filters.zero is not None:
+        direct.convolve(own, first)
     elif form := winograd.choose(plan, first):
         winograd.convolve(own, first, form, last if len(chain) > 1 else None)
     elif strassen.pays(plan, first):
@@ -166,7 +207,8 @@ def _operation(
 ) -> Windowed:
     node = group.head
     assert node
-    source, epilogue = views[node.inputs[0]], epilogue_of(plan, graph, group, views)
+    source = views[node.inputs[0]]
+    epilogue = epilogue_of(plan, graph, group, views, source.grid if "Max" in node.op else None)
     windows = _windows(node, source)
     if not group.affine:
         if "Max" in node.op:
@@ -178,7 +220,24 @@ def _operation(
         weights = weights if node.attrs["transB"] else weights.T
         weights = weights.reshape(-1, source.channels, source.height, source.width)
     filters = ConvWeights(weights, group.affine.scale, group.affine.shift)
-    return Convolution(source, windows, epilogue, filters, planes.get(node.inputs[0]))
+    convolution = Convolution(source, windows, epilogue, filters, planes.get(node.inputs[0]))
+    if not source.grid:
+        return convolution
+    filters = replace(filters, scale=filters.scale * source.grid.scale)
+    if sliding.can_slide(convolution):
+        return replace(convolution, filters=filters)
+    if (levels := _as_bytes(weights)) is None:
+        return convolution
+    return replace(convolution, filters=replace(filters, weights=levels, zero=source.grid.zero))
+
+
+def _needs_floats(operation: Windowed) -> bool:
+    """Whether its source is in 8 bits, which its kernel cannot read."""
+    if isinstance(operation, Convolution):
+        reads_levels = operation.filters.zero is not None or sliding.can_slide(operation)
+    else:
+        reads_levels = isinstance(operation, Pool) and operation.kind == "max"
+    return bool(operation.source.grid) and not reads_levels
 
 
 def _add_other(plan: Plan, graph: Graph, group: Group, views: Views) -> None:
@@ -187,10 +246,11 @@ def _add_other(plan: Plan, graph: Graph, group: Group, views: Views) -> None:
         for part, start in views.starts(node.inputs):
             place = views[group.output].part(start, views[part].channels)
             if views[part] != place:
-                pools.copy(plan.for_channels(place.channels), views[part], Epilogue(place))
+                _copy(plan, views[part], place)
     elif not node or node.op not in VIEWS:
-        epilogue = epilogue_of(plan, graph, group, views)
-        source = views[node.inputs[0] if node else group.result]
+        value = node.inputs[0] if node else group.result
+        source = _in_floats(plan, views[value]) if node and node.op == "LRN" else views[value]
+        epilogue = epilogue_of(plan, graph, group, views, source.grid)
         plan = plan.for_channels(source.channels)
         if node and node.op == "LRN":
             factors = (node.attrs[key] for key in ("size", "alpha", "bias"))

@@ -10,6 +10,7 @@ import numpy as np
 
 from darkroast.engines.native.target import Target
 from darkroast.graph.core import Array, Node
+from darkroast.graph.quantisation import Grid
 
 ALIGNMENT = 128  # bytes: the longest cache line, and more than any vector
 
@@ -61,10 +62,15 @@ class View:
     width: int
     pitch: int
     offset: int = 0
+    grid: Grid | None = None  # with one, its elements are bytes
 
     @property
     def pixels(self) -> int:
         return self.batch * self.height * self.width
+
+    @property
+    def per_word(self) -> int:
+        return 4 // self.region.itemsize
 
     @property
     def start(self) -> View:
@@ -127,25 +133,31 @@ class Plan:
     ) -> None:
         self.steps.append(self.step(kernel, tasks, scratch, **arguments))
 
-    def pitch(self, channels: int) -> int:
+    def pitch(self, channels: int, per_word: int = 1) -> int:
         """Kernels read and write whole vectors, so a pixel has room for that."""
         pitch = round_up(channels, self.target.for_channels(channels).lanes)
         # Else neighbouring pixels would fight for a cache set.
-        return pitch + self.target.line * (pitch % 128 == 0)
+        return pitch + self.target.line * per_word * (pitch % (128 * per_word) == 0)
 
-    def new_view(self, batch: int, channels: int, height: int = 1, width: int = 1) -> View:
-        pitch = self.pitch(channels)
-        return View(Region(batch * height * width * pitch), batch, channels, height, width, pitch)
+    def new_view(
+        self, batch: int, channels: int, height: int = 1, width: int = 1, grid: Grid | None = None
+    ) -> View:
+        pitch = self.pitch(channels, 4 if grid else 1)
+        region = Region(batch * height * width * pitch, dtype="uint8" if grid else "float32")
+        return View(region, batch, channels, height, width, pitch, grid=grid)
 
-    def by_channel(self, values: Array, channels: int) -> Array:
+    def by_channel(self, values: Array | float, channels: int) -> Array:
         """With room for the widest read past the end."""
         padded = aligned_zeros(channels + ALIGNMENT)
-        padded[:channels] = values.ravel()
+        padded[:channels] = np.ravel(values)
         return padded
 
-    def zeros(self, count: int) -> Array:
+    def zeros(self, count: int, grid: Grid | None = None) -> Array:
         """What a kernel reads in place of pixels outside the map."""
-        return aligned_zeros(count + ALIGNMENT)
+        zeros = aligned_zeros(count + ALIGNMENT)
+        if grid:
+            zeros.view(np.uint8).fill(grid.zero ^ self.target.architecture.level_shift)
+        return zeros
 
     def grain(self, count: int, least: int = 1) -> int:
         """How many of `count` items make a task, so that the threads finish together."""

@@ -19,6 +19,7 @@ from darkroast.graph.core import Array, Graph, Node
 from darkroast.graph.weights import Weights
 from darkroast.passes.activations import spell_out_mish
 from darkroast.passes.pipelines import for_native
+from darkroast.passes.rounding import spell_out_rounding
 from darkroast.passes.structure import readers, select
 
 _FLOPS_PER_WAKING = 10_000_000  # of a thread
@@ -119,7 +120,9 @@ def _compile(stage: Stage, weights: Weights, options: EngineOptions, cached: boo
     worthwhile = min(best, options.threads or fast_cores())
     if not stage.is_native:
         options = replace(options, threads=worthwhile, takes_turns=True)
-        return compile_onnxruntime(spell_out_mish(stage.graph), weights, options, cached=cached)
+        return compile_onnxruntime(
+            spell_out_rounding(spell_out_mish(stage.graph)), weights, options, cached=cached
+        )
     target = host()
     assert target
     plan = Plan(target, options.threads or worthwhile, options.optimize)

@@ -21,6 +21,11 @@ _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
 class X86:
     spins: int = 3000  # pauses in about a tenth of a millisecond
     flush_denormals: int = 0x8040  # bits of the floating-point mode
+    level_shift: int = 0  # what a map's byte is less than its level: VNNI takes unsigned ones
+
+    def dot(self, call: Intrinsic, builder: Any, total: Any, x: Any, weights: Any) -> Any:
+        name = f"llvm.x86.avx512.vpdpbusd.{32 * total.type.count}"
+        return call(name, total.type, total, x, weights)
 
     def pause(self, call: Intrinsic) -> None:
         call("llvm.x86.sse2.pause", None)
@@ -38,6 +43,11 @@ class X86:
 class AArch64:
     spins: int = 6000
     flush_denormals: int = 1 << 24
+    level_shift: int = 128
+
+    def dot(self, call: Intrinsic, builder: Any, total: Any, x: Any, weights: Any) -> Any:
+        operands = (builder.bitcast(v, ir.VectorType(ir.IntType(8), 16)) for v in (x, weights))
+        return call("llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, total, *operands)
 
     def pause(self, call: Intrinsic) -> None:
         call("llvm.aarch64.isb", None, _INT32(15))  # `yield` takes no time on a core without SMT
@@ -71,7 +81,7 @@ class Target:
     least_lanes: int = 8  # of a shorter vector, for layers with so few channels
     line: int = 16  # floats in a cache line
     cache: int = 2**17  # floats in a core's second-level cache
-    dot_product: str | None = None  # LLVM's name for the sum of four products of bytes
+    has_dot: bool = False  # an instruction for the sum of four products of bytes
 
     def for_channels(self, channels: int) -> Target:
         is_narrow = channels <= self.least_lanes < self.lanes
@@ -80,7 +90,7 @@ class Target:
     def imitating(self, other: Target) -> Target:
         """Another's vectors and tiles on this CPU, where LLVM splits or pads them to fit."""
         own = {key: getattr(self, key) for key in ("architecture", "triple", "cpu", "features")}
-        return replace(other, **own, dot_product=self.dot_product)
+        return replace(other, **own, has_dot=self.has_dot and other.lanes <= self.lanes)
 
 
 # A tile leaves a register for each of its vectors of weights, and one for a broadcast input.
@@ -134,7 +144,7 @@ def host() -> Target | None:
             # A CPU's name implies its SVE, which the system may have turned off.
             features="+neon,-sve" + ",+dotprod" * has_dot,
             line=32 if "apple" in triple else 16,
-            dot_product="llvm.aarch64.neon.sdot" if has_dot else None,
+            has_dot=has_dot,
         )
     if not triple.startswith("x86_64"):
         return None
@@ -148,7 +158,7 @@ def host() -> Target | None:
         triple=triple,
         cpu=cpu,
         features=has.flatten(),
-        dot_product="llvm.x86.avx512.vpdpbusd" if has_dot else None,
+        has_dot=has_dot,
     )
 
 

@@ -33,6 +33,7 @@ _SAME_IN_TORCH: dict[str, Callable[..., Any]] = {
     "Not": torch.logical_not,
     "Pow": torch.pow,
     "Relu": torch.relu,
+    "Round": torch.round,
     "Sigmoid": torch.sigmoid,
     "Softplus": F.softplus,
     "Sqrt": torch.sqrt,
@@ -222,3 +223,15 @@ def non_max_suppression(
     )
     rows: Tensor = found[kept[rank < most[0]]]
     return rows
+
+
+@implements("QuantizeLinear")
+def quantise(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+    levels = torch.iinfo(zero.dtype)
+    return ((x / scale).round() + zero).clamp(levels.min, levels.max).to(zero.dtype)
+
+
+@implements("DequantizeLinear")
+def dequantise(x: Tensor, scale: Tensor, zero: Tensor, *, axis: int = 0) -> Tensor:
+    along = (-1, *[1] * (x.ndim - 1 - axis))
+    return (x.to(scale.dtype) - zero.view(along)) * scale.view(along)

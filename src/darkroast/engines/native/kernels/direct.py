@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -26,10 +27,10 @@ def has_few_weights(plan: Plan, convolution: Convolution) -> bool:
 
 def convolve(plan: Plan, convolution: Convolution) -> None:
     filters, groups = _merge_groups(convolution.filters, convolution.groups, plan.lanes)
-    (outputs, inputs), pixels = filters.weights.shape[:2], convolution.target.pixels
+    outputs, inputs, pixels = len(filters.weights), filters.inputs, convolution.target.pixels
     tile = gemm.choose_tile(plan, outputs, groups=groups)
     width = tile.vectors * plan.lanes
-    count, panel_size = ceil_div(outputs, width), filters.weights[0].size * width
+    count, panel_size = ceil_div(outputs, width), inputs * filters.weights[0, 0].size * width
 
     # A task's inputs stay in the second-level cache. A pixel brings `reach` floats into it.
     reach = inputs * math.prod(window.stride for window in convolution.windows)
@@ -48,7 +49,7 @@ def convolve(plan: Plan, convolution: Convolution) -> None:
     distance = 2 * tile.rows if is_small else largest - tile.rows
     pace = gemm.pace(plan, 4 * width, ceil_div(pixels // blocks, tile.rows))
     is_flat = all(window == Window(1) for window in convolution.windows)
-    taps = {"windows": convolution.windows, "zeros": plan.zeros(inputs)}
+    taps = {"windows": convolution.windows, "zeros": plan.zeros(inputs, convolution.source.grid)}
     plan.add(
         _convolve,
         blocks * ceil_div(count, span),
@@ -67,16 +68,18 @@ def convolve(plan: Plan, convolution: Convolution) -> None:
 
 
 def _merge_groups(filters: ConvWeights, groups: int, lanes: int) -> tuple[ConvWeights, int]:
-    """Join groups, with zeros between them, until each has whole vectors of outputs."""
+    """Join groups, with zeros between them, until each has whole vectors and whole words."""
     outputs, inputs, *window = filters.weights.shape
-    each = outputs // groups
-    joined = next((n for n in range(1, groups) if groups % n == n * each % lanes == 0), groups)
+    each, word = outputs // groups, 1 if filters.zero is None else 4
+    fitting = (
+        n for n in range(1, groups) if groups % n == n * each % lanes == n * inputs % word == 0
+    )
+    joined = next(fitting, groups)
     if joined == 1:
         return filters, groups
-    weights = np.zeros((outputs, joined, inputs, *window), np.float32)
+    weights = np.zeros((outputs, joined, inputs, *window), filters.weights.dtype)
     weights[np.arange(outputs), np.arange(outputs) // each % joined] = filters.weights
-    merged = ConvWeights(weights.reshape(outputs, -1, *window), filters.scale, filters.shift)
-    return merged, groups // joined
+    return replace(filters, weights=weights.reshape(outputs, -1, *window)), groups // joined
 
 
 class _Division(Struct):
@@ -156,7 +159,7 @@ def _convolve(
     With few, each group of pixels meets all the panels. Either way, each tile fetches a `share` of
     the inputs of the pixels that are `distance` ahead, and where its successor will be stored.
     """
-    target, width, line = output.target, panels.width, code.target.line
+    source, target, width, line = source.in_words(), output.target, panels.width, code.target.line
     spans = (target.channels + division.span - 1) // division.span
     first, end = division.pixels_of(code.task // spans, panels.rows)
     lowest = code.task % spans * division.span
@@ -168,7 +171,7 @@ def _convolve(
         origin = source.at(0, channel // group_outputs * inputs if group_outputs else 0)
         successor = (top, channel + width) if ahead else (top + height, channel)
         for operand, i in itertools.product((*output.tensors, target), range(height)):
-            for offset in range(0, width, line):
+            for offset in range(0, width, line * operand.start.per_word):
                 (operand.at(*successor) + operand.pitch * i + offset).prefetch()
         part = (channel - lowest) // width * share
         indices = [top - first + i for i in range(height)]

@@ -9,8 +9,8 @@ from typing import TypeAlias
 import numpy as np
 
 from darkroast.engines.native.arguments import NHWC, Struct
-from darkroast.engines.native.code import Floats, Int, Integer, Vector
-from darkroast.engines.native.plan import View
+from darkroast.engines.native.code import ROUNDER, Floats, Int, Integer, Vector
+from darkroast.engines.native.plan import Plan, View
 from darkroast.graph.core import Array
 
 # A number, or an index into the "tensors", the "by_channel" arrays, or the "results" so far, of
@@ -29,12 +29,20 @@ class Epilogue:
     tensors: list[View] = field(default_factory=list)
     by_channel: list[Array] = field(default_factory=list)
 
+    def append(self, operation: str, *operands: Operand) -> Operand:
+        self.operations += ((operation, operands),)
+        return "results", len(self.operations)
+
+    def loaded(self, plan: Plan, values: Array | float) -> Operand:
+        self.by_channel.append(plan.by_channel(values, self.target.channels))
+        return "by_channel", len(self.by_channel) - 1
+
 
 def _exp(x: Vector, highest: float = 87) -> Vector:
     """To about 2e-7 of its value. It levels off outside the range of floats."""
-    x, rounder = x.at_least(-86).at_most(highest), 1.5 * 2**23
-    rounded = x * math.log2(math.e) + rounder
-    rest = x * math.log2(math.e) - (rounded - rounder)
+    x = x.at_least(-86).at_most(highest)
+    rounded = x * math.log2(math.e) + ROUNDER
+    rest = x * math.log2(math.e) - (rounded - ROUNDER)
     samples = np.cos(np.linspace(0, np.pi, 64)) / 2
     fitted = np.linalg.lstsq(np.vander(samples, 6)[:, :-1], 2**samples - 1, rcond=None)[0]
     series = x.like(fitted[0])

@@ -5,6 +5,7 @@ A panel holds the weights of a few vectors' worth of outputs, with those of one 
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from darkroast.engines.native.kernels.epilogue import Output, Result
 from darkroast.engines.native.kernels.operations import ConvWeights
 from darkroast.engines.native.plan import Plan, Region, ceil_div, round_up
 from darkroast.engines.native.target import Tile
+from darkroast.graph.core import Array
 
 _MOST_PREFETCHES = 4  # in a round
 
@@ -50,9 +52,18 @@ def row_groups(code: Code, first: Integer, end: Int, rows: int) -> Iterator[tupl
             yield top.at_most(end - (rows - 1)), rows - 1
 
 
+class Rescaling(Struct):
+    """What turns each output's sum of integers into its value."""
+
+    scale: Floats
+    shift: Floats
+
+
 class Accumulators:
-    def __init__(self, code: Code, rows: int, initial: Sequence[Vector]) -> None:
-        self._code = code
+    def __init__(
+        self, code: Code, rows: int, initial: Sequence[Vector], integer: Rescaling | None = None
+    ) -> None:
+        self._code, self._integer = code, integer
         self.rows = [[code.variable(vector) for vector in initial] for _ in range(rows)]
 
     def add(self, inputs: Sequence[Floats], weights: Floats, count: int) -> None:
@@ -68,10 +79,17 @@ class Accumulators:
             for j, row in enumerate(self.rows):
                 x = held[j].lane(k % lanes) if by_lane else (inputs[j] + k).load_broadcast()
                 for total, factor in zip(row, factors):
-                    total.value += x * factor
+                    if self._integer:
+                        total.value = total.value.plus_dot(x, factor)
+                    else:
+                        total.value += x * factor
 
     def column(self, index: int, top: Int) -> list[Result]:
-        return [(top + j, row[index].value) for j, row in enumerate(self.rows)]
+        sums = [row[index].value for row in self.rows]
+        if own := self._integer:
+            scale, shift = ((x + index * self._code.lanes).load() for x in (own.scale, own.shift))
+            sums = [total.from_integers() * scale + shift for total in sums]
+        return [(top + j, total) for j, total in enumerate(sums)]
 
     def store(self, output: Output, top: Int, channel: Int) -> None:
         for index in range(len(self.rows[0])):
@@ -114,6 +132,7 @@ class Panels(Struct):
     rows: int
     vectors: int
     unroll: int  # inputs in a round of the innermost loop
+    integer: Rescaling | None  # with it, `bias` holds integers
 
     @property
     def width(self) -> int:
@@ -126,7 +145,8 @@ class Panels(Struct):
     def start(self, rows: int, channel: Int) -> Accumulators:
         code = channel.code
         biases = [(self.bias + channel + i * code.lanes).load() for i in range(self.vectors)]
-        return Accumulators(code, rows, biases)
+        own = self.integer and Rescaling(self.integer.scale + channel, self.integer.shift + channel)
+        return Accumulators(code, rows, biases, own)
 
     def multiply(
         self,
@@ -146,10 +166,17 @@ def panels(
     plan: Plan, filters: ConvWeights, tile: Tile, pixels: int, *, by_tap: bool = True
 ) -> dict[str, object]:
     """A `Panels`, for runs of so many pixels."""
-    outputs, inputs = filters.weights.shape[:2]
+    outputs, inputs, integer = len(filters.weights), filters.inputs, None
+    bias = plan.by_channel(filters.shift, outputs)
+    if filters.zero is not None:
+        integer = {"scale": plan.by_channel(filters.scale, outputs), "shift": bias}
+        bias, zero = plan.zeros(outputs), filters.zero - plan.target.architecture.level_shift
+        bias.view(np.int32)[:outputs] = -zero * filters.weights.sum((1, 2, 3), np.int32)
+        filters = replace(filters, weights=_in_words(filters))
     return {
         "weights": pack(plan, filters, tile.vectors * plan.lanes, by_tap=by_tap),
-        "bias": plan.by_channel(filters.shift, outputs),
+        "bias": bias,
+        "integer": integer,
         "depth": filters.weights[0].size,
         "rows": rows_for(tile, pixels),
         "vectors": tile.vectors,
@@ -157,11 +184,21 @@ def panels(
     }
 
 
+def _in_words(filters: ConvWeights) -> Array:
+    """The bytes for four neighbouring inputs as one float, which packing only moves."""
+    outputs, _, *window = filters.weights.shape
+    words = np.zeros((outputs, filters.inputs, *window, 4), np.int8)
+    for byte in range(4):
+        own = filters.weights[:, byte::4]
+        words[:, : own.shape[1], ..., byte] = own
+    return words.view(np.float32)[..., 0]
+
+
 class Unpacked(Struct):
     """`ConvWeights`, as a packing kernel sees them."""
 
     weights: Floats
-    scale: Floats
+    scale: Floats | None
     outputs: Int
     inputs: Int
     taps: Int
@@ -171,14 +208,16 @@ class Unpacked(Struct):
         outputs = [(first + lane).at_most(self.outputs - 1) for lane in range(first.code.lanes)]
         starts = [output * self.inputs * self.taps for output in outputs]
         weights = (self.weights + channel * self.taps + tap).gather(starts)
-        return weights * (self.scale + first.at_most(self.outputs)).load()
+        return (
+            weights * (self.scale + first.at_most(self.outputs)).load() if self.scale else weights
+        )
 
 
 def unpacked(plan: Plan, filters: ConvWeights) -> dict[str, object]:
     outputs, inputs = filters.weights.shape[:2]
     return {
         "weights": np.require(filters.weights, np.float32, ["C", "A"]),
-        "scale": plan.by_channel(filters.scale, outputs),
+        "scale": plan.by_channel(filters.scale, outputs) if filters.zero is None else None,
         "outputs": outputs,
         "inputs": inputs,
         "taps": filters.weights[0, 0].size,

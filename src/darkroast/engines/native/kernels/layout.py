@@ -1,10 +1,13 @@
 """Between the caller's NCHW arrays and the engine's own maps."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+
+import numpy as np
 
 from darkroast.engines.native.arguments import NHWC, Struct
-from darkroast.engines.native.code import Code, Floats, Int, Vector, Words
+from darkroast.engines.native.code import ROUNDER, Code, Floats, Int, Vector, Words
 from darkroast.engines.native.plan import CallerArray, Plan, Region, View, ceil_div
+from darkroast.graph.quantisation import HIGHEST_LEVEL, Grid
 from darkroast.graph.windows import Window
 
 _TASK_FLOATS = 16_000
@@ -73,9 +76,13 @@ class Padded(Struct):
     width: Int
 
 
-def pad(plan: Plan, port: CallerArray, windows: Sequence[Window]) -> dict[str, object]:
-    """Copy an input, and give its `Padded`."""
+def pad(
+    plan: Plan, port: CallerArray, windows: Sequence[Window], grid: Grid | None
+) -> dict[str, object]:
+    """Copy an input, and give its `Padded`. On a grid, its levels make one plane of words."""
     batch, channels, *sizes = port.shape
+    if grid:
+        return _pad_rounded(plan, port, windows, grid)
     height, width = (size + w.before + w.after for size, w in zip(sizes, windows))
     region = Region(batch * channels * height * width, "reserved")
     padded = {"start": region, "channels": channels, "height": height, "width": width}
@@ -106,3 +113,67 @@ def _pad(
                 (target + x).store((source + x).load())
             for x in code.range(width, start=whole):
                 (target + x).store_first((source + x).load_broadcast(), 1)
+
+
+def _pad_rounded(
+    plan: Plan, port: CallerArray, windows: Sequence[Window], grid: Grid
+) -> dict[str, object]:
+    batch, channels, *sizes = port.shape
+    height, width = (size + w.before + w.after for size, w in zip(sizes, windows))
+    width += plan.lanes  # so that a row can be written in whole vectors
+    padded = {
+        "start": Region(batch * height * width),
+        "channels": 1,
+        "height": height,
+        "width": width,
+    }
+    blocks = min(ceil_div(height * width, 2 * _TASK_FLOATS), height)
+    numbers = [grid.scale, -grid.zero, HIGHEST_LEVEL - grid.zero, ROUNDER + grid.zero]
+    plan.add(
+        _round_planes,
+        batch * blocks,
+        slot=port.slot,
+        padded=padded,
+        corner=[window.before for window in windows],
+        sizes=sizes,
+        blocks=blocks,
+        numbers=plan.by_channel(np.array(numbers), len(numbers)),
+        zeros=plan.zeros(plan.lanes, grid),
+        channels=channels,
+    )
+    return padded
+
+
+def _round_planes(
+    code: Code,
+    slot: Words,
+    padded: Padded,
+    corner: list[Int],
+    sizes: list[Int],
+    blocks: Int,
+    numbers: Floats,
+    zeros: Floats,
+    channels: int,
+) -> None:
+    (top, left), (height, width), lanes = corner, sizes, code.lanes
+    picture, block, whole = code.task // blocks, code.task % blocks, width // lanes * lanes
+    scale, low, high, zero = ((numbers + i).load_broadcast() for i in range(4))
+
+    def word(planes: Iterable[Vector]) -> Vector:
+        result = code.vector(0)
+        for position, x in enumerate(planes):
+            result = result.with_bytes_of((x / scale).at_least(low).at_most(high) + zero, position)
+        return result
+
+    first, end = (padded.height * index // blocks for index in (block, block + 1))
+    for y in code.range(end, start=first):
+        row = padded.start + (picture * padded.height + y) * padded.width
+        for x in code.range(padded.width - lanes, step=lanes):
+            (row + x).store(zeros.load())
+        with code.when((y - top).indexes(height)):
+            start = slot.pointer(0, Floats) + (picture * channels * height + y - top) * width
+            sources = [start + height * width * plane for plane in range(channels)]
+            for x in code.range(whole, step=lanes):
+                (row + left + x).store(word((source + x).load() for source in sources))
+            for x in code.range(width, start=whole):
+                (row + left + x).store_first(word((s + x).load_broadcast() for s in sources), 1)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from darkroast.engines.native.arguments import NHWC, Filled, Struct
-from darkroast.engines.native.code import Code, Floats, Int
+from darkroast.engines.native.code import Code, Floats, Int, Vector
 from darkroast.engines.native.kernels import gemm, layout
 from darkroast.engines.native.kernels.epilogue import Finish, Output
 from darkroast.engines.native.kernels.gemm import Accumulators, Panels, Prefetcher, row_groups
@@ -11,11 +11,17 @@ from darkroast.engines.native.kernels.layout import Padded
 from darkroast.engines.native.kernels.operations import Convolution
 from darkroast.engines.native.plan import Plan, ceil_div
 from darkroast.engines.native.target import Tile
+from darkroast.graph.core import Array
 
 _LEAST_WORK = 400_000  # multiply-adds in a task
 
 
 class Lines(Struct):
+    zero: Floats | None  # what is taken from an 8-bit map's levels, to count them from its zero
+
+    def _store(self, place: Floats, vector: Vector) -> None:
+        place.store(vector - self.zero.load() if self.zero else vector)
+
     def make(
         self,
         picture: Int,
@@ -53,7 +59,7 @@ class Copied(Lines):
                 prefetcher.advance()
             pixel = row + x * source.pitch
             for i, column in enumerate(columns):
-                (line + (x * vectors + i) * code.lanes).store((pixel + column).load())
+                self._store(line + (x * vectors + i) * code.lanes, (pixel + column).load())
 
 
 class Convolved(Lines):
@@ -88,15 +94,16 @@ class Convolved(Lines):
             for i in range(vectors):
                 results = self.finish.apply(sums.column(i, x), channel + i * lanes)
                 for j, vector in enumerate(results):
-                    (line + x * (vectors * lanes) + (j * vectors + i) * lanes).store(vector)
+                    self._store(line + x * (vectors * lanes) + (j * vectors + i) * lanes, vector)
 
 
 class Pointwise(Convolved):
     source: NHWC
 
     def _accumulate(self, sums: Accumulators, picture: Int, y: Int, x: Int, channel: Int) -> None:
-        first = self.source.at((picture * self.height + y) * self.width + x)
-        rows = [first + self.source.pitch * i for i in range(len(sums.rows))]
+        source = self.source.in_words()
+        first = source.at((picture * self.height + y) * self.width + x)
+        rows = [first + source.pitch * i for i in range(len(sums.rows))]
         self.panels.multiply(sums, rows, self.panels.at(channel), self.panels.depth)
 
 
@@ -118,15 +125,22 @@ class Stem(Convolved):
                 sums.add(rows, self.panels.at(channel, (plane * self.size + i) * wide), wide)
 
 
-def convolved(plan: Plan, convolution: Convolution, tile: Tile) -> Filled:
+def convolved(
+    plan: Plan, convolution: Convolution, tile: Tile, zero: Array | None = None
+) -> Filled:
     """Of a pointwise convolution, or of one that reads the caller's planes."""
     target, planes, (down, across) = convolution.target, convolution.planes, convolution.windows
     panels = gemm.panels(plan, convolution.filters, tile, target.width, by_tap=not planes)
-    common = {"finish": convolution.epilogue, "height": target.height, "width": target.width}
+    common = {
+        "finish": convolution.epilogue,
+        "height": target.height,
+        "width": target.width,
+        "zero": zero,
+    }
     if not planes:
         return Pointwise.of(**common, panels=panels, source=convolution.source)
     steps = {"size": down.size, "down": down.stride, "across": across.stride}
-    padded = layout.pad(plan, planes, convolution.windows)
+    padded = layout.pad(plan, planes, convolution.windows, convolution.source.grid)
     return Stem.of(**common, **steps, panels=panels, planes=padded)
 
 

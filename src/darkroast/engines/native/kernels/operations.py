@@ -5,18 +5,27 @@ from dataclasses import dataclass
 from typing import Literal
 
 from darkroast.engines.native.kernels.epilogue import Epilogue
-from darkroast.engines.native.plan import CallerArray, View
+from darkroast.engines.native.plan import CallerArray, View, ceil_div
 from darkroast.graph.core import Array
 from darkroast.graph.windows import Window
 
 
 @dataclass(frozen=True)
 class ConvWeights:
-    """Weights as (outputs, inputs, rows, columns). Each output is then scaled and shifted."""
+    """Weights as (outputs, inputs, rows, columns). Each output is then scaled and shifted.
+
+    With the `zero` level of an 8-bit input, they are bytes too, and the sums are of integers.
+    """
 
     weights: Array
     scale: Array
     shift: Array
+    zero: int | None = None
+
+    @property
+    def inputs(self) -> int:
+        """Of a GEMM, to which four bytes are one."""
+        return ceil_div(self.weights.shape[1], 1 if self.zero is None else 4)
 
 
 @dataclass(frozen=True)
@@ -46,8 +55,8 @@ class Convolution(Windowed):
 
     @property
     def depth(self) -> int:
-        """The multiply-adds for one result."""
-        return int(self.filters.weights[0].size)
+        """The multiply-adds, or dot products of four bytes, for one result."""
+        return self.filters.inputs * int(self.filters.weights[0, 0].size)
 
     @property
     def is_pointwise(self) -> bool:

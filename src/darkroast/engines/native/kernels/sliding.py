@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from darkroast.engines.native.arguments import NHWC, Record, Struct
-from darkroast.engines.native.code import Code, Floats, Int, Integer, Vector
+from darkroast.engines.native.code import ROUNDER, Code, Floats, Int, Integer, Levels, Vector
 from darkroast.engines.native.kernels import direct, gemm, lines
 from darkroast.engines.native.kernels.epilogue import Finish, Output
 from darkroast.engines.native.kernels.gemm import Panels, Prefetcher, PrefetchRate, row_groups
@@ -44,6 +44,7 @@ def can_follow(plan: Plan, after: Windowed) -> bool:
     return (
         isinstance(after, Convolution)
         and after.is_pointwise
+        and (after.filters.zero is None) == (after.source.grid is None)
         and direct.has_few_weights(plan, after)
     )
 
@@ -76,12 +77,19 @@ def slide(
     source, target, (down, across) = operation.source, operation.target, operation.windows
     plan, read = whole.for_channels(target.channels), (before or operation).source
     tile = gemm.choose_tile(plan, target.channels, widest=3 if plan.lanes <= 8 else 2)
-    width, pitch = tile.vectors * plan.lanes, plan.pitch(target.channels)
+    width, pitch = tile.vectors * plan.lanes, plan.pitch(target.channels, target.per_word)
     panels = ceil_div(target.channels, width)
-    row_floats = down.stride * read.width * read.pitch, target.width * pitch
+    row_floats = (
+        down.stride * read.width * read.pitch // read.per_word,
+        target.width * pitch // target.per_word,
+    )
     parts, per_part, span = _divide(plan, operation, panels, sum(row_floats))
     bands = {"count": parts * per_part, "height": target.height, "width": target.width}
-    projection = _projection(whole, after, bands, pitch) if after and span == panels else None
+    projection = (
+        _projection(whole, after, bands, pitch // target.per_word)
+        if after and span == panels
+        else None
+    )
 
     band_floats = ceil_div(target.height, parts * per_part) * row_floats[1] if projection else 0
     columns = max(across.before + source.width, (target.width - 1) * across.stride + across.extent)
@@ -101,7 +109,7 @@ def slide(
     streams: list[dict[str, object]] = []
 
     def stream(view: View, floats: int, stride: int, lead: int) -> None:
-        if span == panels and view.region.size > plan.target.cache * (2 if before else 1):
+        if span == panels and view.region.nbytes // 4 > plan.target.cache * (2 if before else 1):
             pace = {"floats": ceil_div(floats, calls), "lines": None}
             streams.append({"view": view, "pace": pace, "stride": stride, "lead": lead})
 
@@ -109,11 +117,15 @@ def slide(
         stream(read, row_floats[0], down.stride, down.extent - down.stride - down.before)
     if not projection:
         stream(target, row_floats[1], 1, 0)
+    zero = None
+    if source.grid and isinstance(operation, Convolution):  # floats hold its sums exactly
+        zero = plan.by_channel(ROUNDER + source.grid.zero, plan.lanes)
+    feed = lines.convolved(plan, before, tile, zero) if before else None
     plan.add(
         _slide,
         target.batch * parts * ceil_div(panels, span),
         ring["offset"] + ring["step"] * (span - 1) + line * down.extent,
-        feed=lines.convolved(plan, before, tile) if before else lines.Copied.of(source=source),
+        feed=feed or lines.Copied.of(source=source, zero=zero),
         ring=ring,
         window=_window(plan, operation),
         target=None if projection else target,
@@ -123,6 +135,7 @@ def slide(
         per_task=per_part,
         channels=target.channels,
         pitch=pitch,
+        band_type=Levels if target.grid else Floats,
         span=span * width,
     )
     if after and not projection:
@@ -200,7 +213,7 @@ class _Stream(Struct):
 
     def from_row(self, picture: Int, row: Int) -> Prefetcher:
         y = picture * self.view.height + row * self.stride + self.lead
-        return Prefetcher(self.view.at(y * self.view.width), self.pace)
+        return Prefetcher(self.view.at(y * self.view.width).cast(Floats), self.pace)
 
 
 class _Window(Struct):
@@ -271,6 +284,7 @@ def _slide(
     per_task: Int,
     channels: Int,
     pitch: Int,
+    band_type: type[Floats],
     span: Int,
 ) -> None:
     """Rows are counted from the top of the padding. Without a target, a band is left in scratch."""
@@ -300,7 +314,7 @@ def _slide(
                 if target:
                     results = replace(target, start=target.at(leftmost))
                 else:
-                    start = code.scratch + (row - top) * bands.width * pitch
+                    start = code.scratch.cast(band_type) + (row - top) * bands.width * pitch
                     results = NHWC(start, pitch, channels, bands.height, bands.width)
                 rows = [slots + y % extent * ring.line for y in ys]
                 window.make_row(rows, width, results, leftmost, channel)
