@@ -116,7 +116,9 @@ def int8():
                 per_channel=True,
                 activation_type=quantization.QuantType.QUInt8,
             )
-        peers = [f"{peer}_{form}" for peer in ("onnxruntime", "openvino") for form in ("all", "conv")]
+        peers = [
+            f"{peer}_{form}" for peer in ("onnxruntime", "openvino") for form in ("all", "conv")
+        ]
         contenders = dict.fromkeys(["darkroast_int8", "darkroast_forward", *peers], sys.executable)
         for threads in arguments.threads:
             results = compete(contenders, job | {"threads": threads}, arguments.rounds)

@@ -167,7 +167,7 @@ def watching_the_engines():
     seen, prepare, compute = [], session.prepare, session.Session.run
 
     def preparing(graph, weights, options, **more):
-        seen.append(repr({**vars(options), "calibration": bool(options.calibration)}))
+        seen.append(repr({**vars(options), "int8": bool(options.int8)}))
         return prepare(graph, weights, options, **more)
 
     def computing(*arguments, **more):

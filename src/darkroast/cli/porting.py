@@ -110,11 +110,6 @@ def diff(
 
     if bool(model) != bool(weights) and not zoo.is_name(model):
         raise Error("--model and --weights go together", hint="give both, or neither")
-    if model and loading.int8:
-        raise Error(
-            "--int8 quantises a whole net, but diff runs each layer alone",
-            hint="compare with the folder that dump --int8 writes",
-        )
     if not model:
         loading.note_unused("without --model")
     sides = DumpFolder(a, nhwc=nhwc), DumpFolder(b, nhwc=nhwc)
@@ -196,6 +191,9 @@ def convert(
     fold: Annotated[
         bool, Option("--fold", help="Fold batch norm and scale into the convolutions.")
     ] = False,
+    symmetric: Annotated[
+        bool, Option("--symmetric", help="With --int8: signed, for TensorRT and most NPUs.")
+    ] = False,
     json: JsonFlag = False,
 ) -> None:
     """Convert to ONNX or to stock Caffe. The result is run against the source before it is written.
@@ -221,6 +219,7 @@ def convert(
             hint="choose float32 or float16",
         )
     fp16, loading = fp16 or loading.precision == "float16", replace(loading, precision="float32")
+    note_unused("without --int8", symmetric=symmetric and not loading.int8)
     if heads != "nms":
         note_unused("without --heads nms", threshold=threshold != _THRESHOLD, nms=nms != _NMS)
     if suffix == ".prototxt":
@@ -232,7 +231,9 @@ def convert(
     session = session_of(loading.load(definition, weights))
     try:
         details = (
-            _to_onnx(session, out, ExportOptions(heads, dynamic, fp16, threshold, nms, fold))
+            _to_onnx(
+                session, out, ExportOptions(heads, dynamic, fp16, threshold, nms, fold, symmetric)
+            )
             if suffix == ".onnx"
             else _to_caffe(session, out, fold)
         )
@@ -245,7 +246,8 @@ def convert(
         output.result(f"wrote {' and '.join(written)}")
         output.result(
             f"largest error {details.pop('max_error'):.2e}"
-            + " on the calibration pictures" * bool(loading.int8)
+            + " on the calibration pictures" * bool(session.pictures.calibrated_on)
+            + " on noise" * bool(loading.int8 and not session.pictures.calibrated_on)
             + ", as |result - source| / (1 + |source|)"
         )
         for key, items in details.items():

@@ -275,6 +275,7 @@ def _precomputed(graph: Graph) -> Graph:
     known, rest = set(graph.constants), []
     for node in graph.nodes:
         is_inner = set(graph.outputs.values()).isdisjoint(node.outputs)
+        is_inner &= node.op != "DequantizeLinear"  # weights stay in 8 bits
         if is_inner and known.issuperset(filter(None, node.reads())):
             known.update(node.outputs)
         else:

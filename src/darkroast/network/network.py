@@ -113,6 +113,11 @@ class Network:
         values = session.run(graph, wanted.values(), feeds)
         return {name: values[value] for name, value in wanted.items()}
 
+    def prepare(self, picture: Picture, *, bgr: bool = False) -> Array:
+        """A picture as `detect` and `classify` give it to the network: a 1 x C x H x W array."""
+        (source,) = _as_rgb_list([picture], bgr)
+        return pictures.prepare_picture(self._session, source).planes[None]
+
     def trace(self, x: Any = None) -> dict[str, Array]:
         """Every layer's output, in order. A layer's further tops are named `layer:1` and so on."""
         session = self._session

@@ -6,7 +6,7 @@ cfg. A route's groups are families that must keep equal counts: together they ar
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from darkroast.projects.derive import Change, setting
 _CARRIERS = ("maxpool", "avgpool", "local_avgpool", "upsample", "dropout", "empty", "activation")
 _UNUSUAL_CONVOLUTION = ("xnor", "binary", "flipped")
 _GATES = ("scale_channels", "sam")
+_KEEPERS = (*_CARRIERS, *_GATES, "batchnorm", "shortcut")  # each channel stays in its place
+_NOT_ZERO_AT_ZERO = ("logistic", "plse")
 
 
 class _Sets:
@@ -46,6 +48,16 @@ class _Sets:
         return np.array([self.root(index) for index in range(len(self._parents))])
 
 
+def _routed(
+    section: Section, layer: Layer, of: Mapping[str, Array]
+) -> tuple[Array, list[list[Array]]]:
+    """What a route makes of something known of each channel, and its sources' groups."""
+    sources = [of[str(at + int(layer.name) if at < 0 else at)] for at in section.ints("layers")]
+    parts = [np.split(own, section.int("groups", 1)) for own in sources]
+    chosen = [own[section.int("group_id", 0)] for own in parts]
+    return np.concatenate(chosen), [own for own in parts if len(own) > 1]
+
+
 class Strands:
     def __init__(self, cfg: DarknetDefinition, graph: Graph) -> None:
         self._cfg, self.graph, self._sets = cfg, graph, _Sets()
@@ -58,7 +70,7 @@ class Strands:
         }
         for section, layer in zip(cfg.sections, graph.layers):
             of[layer.name] = self._follow(section, layer, of)
-        self._pinned += [of[name] for name in graph.outputs]
+        self._pinned += [*(of[name] for name in graph.outputs), *self._unfading(of)]
         roots = self._sets.roots()
         self.count, self.of = len(roots), {name: roots[own] for name, own in of.items()}
         self._splits = [[roots[part] for part in parts] for parts in self._splits]
@@ -80,8 +92,10 @@ class Strands:
             if is_alike and groups == shape[1]:
                 return sources[0]
         elif kind == "route":
-            return self._routed(section, int(layer.name), of)
-        elif kind in (*_CARRIERS, *_GATES, "batchnorm", "shortcut"):
+            own, splits = _routed(section, layer, of)
+            self._splits += splits
+            return own
+        elif kind in _KEEPERS:
             is_weighted = kind == "shortcut" and section.text("weights_type") == "per_channel"
             if is_alike and not is_weighted:
                 for other in sources[1:]:
@@ -90,11 +104,26 @@ class Strands:
         self._pinned += [*sources, own := self._sets.new(shape[1])]
         return own
 
-    def _routed(self, section: Section, index: int, of: dict[str, Array]) -> Array:
-        sources = [of[str(at + index if at < 0 else at)] for at in section.ints("layers")]
-        parts = [np.split(own, section.int("groups", 1)) for own in sources]
-        self._splits += [own for own in parts if len(own) > 1]
-        return np.concatenate([own[section.int("group_id", 0)] for own in parts])
+    def _unfading(self, of: dict[str, Array]) -> Iterator[Array]:
+        """The strands that a convolution would still see with all their scales and shifts at 0."""
+        fades, normalised = {INPUT: np.zeros(len(of[INPUT]), bool)}, self.normalised()
+        for section, layer in zip(self._cfg.sections, self.graph.layers):
+            own, sources = (
+                np.zeros(len(of[layer.name]), bool),
+                [fades[p.name] for p in layer.inputs],
+            )
+            if layer.type == "convolutional" and section.int("groups", 1) == 1:
+                yield of[layer.inputs[0].name][~sources[0]]
+            if layer in normalised:
+                own = ~own
+            elif layer.type == "route" and len(self.graph.shape(layer.outputs[0].value)) == 4:
+                own = _routed(section, layer, fades)[0]
+            elif layer.type in _KEEPERS and all(len(x) == len(own) for x in sources):
+                own = np.any(sources, 0) if layer.type in _GATES else np.all(sources, 0)
+            usual = "logistic" if layer.type == "convolutional" else "linear"
+            fades[layer.name] = own & (
+                (section.text("activation") or usual) not in _NOT_ZERO_AT_ZERO
+            )
 
     def _clans(self, pinned: set[int]) -> list[list[Array]]:
         places: dict[int, list[Hashable]] = defaultdict(list)
@@ -102,14 +131,12 @@ class Strands:
         for place, own in enumerate([*self.of.values(), *parts]):
             for strand in own.tolist():
                 places[strand].append(place)
-        # Without a scale and a shift, a channel cannot be trained away.
-        has_norm = {s for layer in self.normalised() for s in self.of[layer.name].tolist()}
         members: dict[Hashable, list[int]] = defaultdict(list)
         for strand, own_places in places.items():
-            members[tuple(own_places), strand in pinned or strand not in has_norm].append(strand)
+            members[tuple(own_places), strand in pinned].append(strand)
         families = list(members.values())
         family_of = {strand: i for i, family in enumerate(families) for strand in family}
-        fixed = {family_of[s] for s in places if s in pinned or s not in has_norm}
+        fixed = {family_of[strand] for strand in pinned}
         sets = _Sets()
         sets.new(len(families))
         for split in self._splits:
@@ -138,8 +165,8 @@ class Strands:
     def convolutions(self) -> list[tuple[Layer, bool]]:
         """Each with whether its filters go along with its inputs."""
         return [
-            (layer, np.array_equal(self.of[layer.name], self.of[layer.inputs[0].name]))
-            for layer in self.graph.layers
+            (layer, section.int("groups", 1) > 1)
+            for section, layer in zip(self._cfg.sections, self.graph.layers)
             if layer.type == "convolutional"
         ]
 
