@@ -80,7 +80,8 @@ def quantise(exact: Session, order: Order, say: Callable[[str], None], watch: Wa
         def drop(in_float: int, *, at_worst: bool = False) -> float:
             after = tried(in_float)[1]
             measured = measure.score(before) - measure.score(after)
-            return max(measured, 0) + 2 * measure.chance(before, after) if at_worst else measured
+            # A gain is chance too, and shows how far that can go.
+            return abs(measured) + 2 * measure.chance(before, after) if at_worst else measured
 
         narrow, after = tried(_fewest(drop, len(by_harm), order.max_drop))
         return narrow, measure.score(after)
