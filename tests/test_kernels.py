@@ -23,6 +23,7 @@ from darkroast.engines.native.kernels.operations import Convolution, ConvWeights
 from darkroast.engines.native.kernels.transforms import FORMS, Form
 from darkroast.engines.native.plan import CallerArray, Plan, Region
 from darkroast.engines.native.target import AVX2, AVX512, NEON, TARGETS, host
+from darkroast.graph.quantisation import Grid
 from darkroast.graph.windows import Window
 from darkroast.images import fitting
 
@@ -236,6 +237,17 @@ def test_layouts_copies_and_lrn(target):
         assert_close(Executable(plan)({"x": x})["y"], y.repeat(2, 2).repeat(2, 3), 1e-6)
 
 
+def test_softmax(target):
+    for channels in (2, *range(17, 18 + target.lanes)):
+        plan, x = Plan(target, 2), noise(2, channels, 3, 5) * 30
+        source, shares = (plan.new_view(*x.shape) for _ in range(2))
+        layout.read(plan, "x", source)
+        pools.softmax(plan.for_channels(channels), source, Epilogue(shares))
+        layout.write(plan, "y", shares, x.shape)
+        y = np.exp(x.astype(float))
+        assert_close(Executable(plan)({"x": x})["y"], y / y.sum(1, keepdims=True), 1e-6)
+
+
 @pytest.mark.parametrize("aligned", [True, False])
 def test_resizing_gives_the_same_bits(target, aligned):
     for shape in (57, 83, 3), (1, 16, 1), (24, 37, 4), (300, 17, 2), (9, 3, 3):
@@ -274,6 +286,8 @@ def test_every_kernel_compiles_for_other_systems(system, monkeypatch):
     plans.append(list(sliding(target))[-2 * 3].plan(target)[0])
     view = plans[0].new_view(1, 20, 4, 4)
     pools.normalise(plans[0], view, Epilogue(view), 5, 1, 1)
+    pools.softmax(plans[0], view, Epilogue(view))
+    layout.pad(plans[0], CallerArray((1, 3, 4, 4)), [Window(1)] * 2, Grid(1, 0))
     pools.copy(plans[0], view, Epilogue(view, (("Mish", (("results", 0),)),)))
     for plan in plans:
         Executable(plan)

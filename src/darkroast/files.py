@@ -331,3 +331,7 @@ def unique(name: str, taken: set[str], separator: str = "_") -> str:
 def digest(path: PathLike) -> str:
     with reading(path) as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def is_onnx(path: PathLike) -> bool:
+    return os.fspath(path).lower().endswith(".onnx") and not os.path.isdir(path)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from darkroast import zoo
+from darkroast import files, zoo
 from darkroast.cli import output
 from darkroast.cli.help import HELP_FLAGS, Command, Commands
 from darkroast.cli.options import PREPARATION, with_loading_flags
@@ -31,8 +31,9 @@ COMMANDS = {
     "prune": ("Shrink", "shrinking.prune"),
     "dump": ("Port", "porting.dump"),
     "diff": ("Port", "porting.diff"),
-    "convert": ("Port", "porting.convert"),
+    "convert": ("Port", "converting.convert"),
 }
+_RUN_EXPORTS = "detect", "classify", "eval"
 # The loading flags that a command has no use for. They are hidden, and earn a warning.
 _UNUSED = {
     "info": ("engine", "device", "precision", "threads", "optimize", "seed", *PREPARATION),
@@ -45,7 +46,7 @@ _UNUSED = {
 
 class _Command(Command):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Let one `zoo:NAME` stand for both DEFINITION and WEIGHTS."""
+        """Let one `zoo:NAME`, or an export of ours, stand for both DEFINITION and WEIGHTS."""
         names = [p.name for p in self.params if p.param_type_name == "argument"]
         valued = {flag for p in self.params if not getattr(p, "is_flag", True) for flag in p.opts}
         plain = [
@@ -54,7 +55,14 @@ class _Command(Command):
             if before not in valued and not word.startswith("-")
         ]
         in_zoo = [zoo.is_name(args[index]) for index in plain[:2]]
-        if names[:2] == ["definition", "weights"] and in_zoo in ([True], [True, False]):
+        is_export = bool(plain) and files.is_onnx(args[plain[0]])
+        if is_export and names[:1] == ["definition"] and self.name not in _RUN_EXPORTS:
+            from darkroast.network.definition import not_the_source
+
+            raise not_the_source(args[plain[0]])
+        if names[:2] == ["definition", "weights"] and (
+            is_export or in_zoo in ([True], [True, False])
+        ):
             args.insert(plain[0], args[plain[0]])
         return super().parse_args(ctx, args)
 

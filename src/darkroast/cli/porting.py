@@ -1,7 +1,6 @@
-"""`dump`, `diff` and `convert`."""
+"""`dump` and `diff`."""
 
-from dataclasses import asdict, replace
-from pathlib import Path
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -17,13 +16,12 @@ from darkroast.cli.options import (
     split_commas,
 )
 from darkroast.errors import Error, one_of
+from darkroast.files import is_onnx
 
 if TYPE_CHECKING:
-    from darkroast.network.session import Session
     from darkroast.porting.diff import Row
 
-_DIGITS, _THRESHOLD, _NMS = 6, 0.25, 0.45
-_NOT_IN_OPENCV = ("MaxRoiPool", "NonMaxSuppression", "Scan")
+_DIGITS = 6
 
 
 def dump(
@@ -80,7 +78,7 @@ def dump(
 def diff(
     loading: Loading,
     a: Annotated[str, Argument(help="A dump folder: the reference.")],
-    b: Annotated[str, Argument(help="Another: the port.")],
+    b: Annotated[str, Argument(help="Another, or an .onnx file: the port.")],
     model: Annotated[
         str | None,
         Option(metavar="DEFINITION", help="With --weights: also find each layer's own error."),
@@ -97,7 +95,7 @@ def diff(
     ] = None,
     json: JsonFlag = False,
 ) -> None:
-    """Compare two dumps, name the first layer that differs, and test the usual causes.
+    """Compare a dump with a port, name the first layer that differs, and test the usual causes.
 
     Example: `darkroast diff reference port --model net.cfg --weights net.weights --html
     report.html`
@@ -112,13 +110,26 @@ def diff(
         raise Error("--model and --weights go together", hint="give both, or neither")
     if not model:
         loading.note_unused("without --model")
-    sides = DumpFolder(a, nhwc=nhwc), DumpFolder(b, nhwc=nhwc)
+    models = [side for side in (a, b) if is_onnx(side)]
+    if len(models) == 2:
+        raise Error("both sides are ONNX models", hint="one must be a dump, which has the input")
+    sides = [DumpFolder(side, nhwc=nhwc) for side in (a, b) if side not in models]
     note_unused("when both sides have a manifest", nhwc=nhwc and all(side.slots for side in sides))
     if html:
         read = [path for side in sides for path in side.paths()]
-        files.Inputs([model, weights, *read]).protect(html)
+        files.Inputs([model, weights, *models, *read]).protect(html)
     network = session_of(loading.load(model, weights)) if model else None
-    comparison = compare(*sides, network, tolerance)
+    if models:
+        from darkroast.porting.diff_onnx import compare_with_onnx
+
+        comparison, a, b = (
+            compare_with_onnx(sides[0], models[0], network, tolerance),
+            str(sides[0].path),
+            models[0],
+        )
+    else:
+        comparison = compare(sides[0], sides[1], network, tolerance)
+    has_own = bool(model or models)
     if html:
         files.write_text(html, render(comparison, f"{a} against {b}"))
     if json:
@@ -129,6 +140,9 @@ def diff(
                 "cause": first and first.cause,
                 "inputs": list(map(_row_json, comparison.inputs)),
                 "layers": list(map(_row_json, comparison.layers)),
+                "ranking": [row.slot.name for row in comparison.ranking],
+                "unpaired": [slot.name for slot in comparison.unpaired],
+                "unchecked": comparison.unchecked,
             }
         )
     else:
@@ -139,7 +153,7 @@ def diff(
                 ">largest error",
                 ">relative",
                 ">cosine",
-                *[">own error"] * bool(model),
+                *[">own error"] * has_own,
                 "verdict",
             ],
             (
@@ -149,7 +163,7 @@ def diff(
                     f"{row.gap.max_abs:.2e}",
                     f"{row.gap.relative:.1e}",
                     f"{row.gap.cosine:.6f}",
-                    *[f"{row.own.relative:.1e}" if row.own else ""] * bool(model),
+                    *[f"{row.own.relative:.1e}" if row.own else ""] * has_own,
                     status(row) + f": {row.cause}" * bool(row.cause),
                 ]
                 for row in (*comparison.inputs, *comparison.layers)
@@ -165,113 +179,6 @@ def _row_json(row: "Row") -> dict[str, Any]:
         "type": row.slot.type,
         **asdict(row.gap),
         "cause": row.cause,
+        "tensor": row.tensor,
         "own": row.own and asdict(row.own),
     }
-
-
-def convert(
-    loading: Loading,
-    definition: DefinitionArgument,
-    weights: WeightsArgument,
-    out: Annotated[
-        str,
-        Argument(help="An .onnx file, or a .prototxt, which gets a .caffemodel beside it."),
-    ],
-    heads: Annotated[str, Option(help="ONNX detectors: raw, logits, decoded or nms.")] = "raw",
-    dynamic: Annotated[
-        bool,
-        Option(
-            "--dynamic/--static",
-            help="ONNX: leave the batch and the size open where the net allows.",
-        ),
-    ] = True,
-    fp16: Annotated[bool, Option("--fp16", help="ONNX: half precision.")] = False,
-    threshold: Annotated[float, Option(help="For --heads nms.", min=0, max=1)] = _THRESHOLD,
-    nms: Annotated[float, Option(help="For --heads nms.", min=0, max=1)] = _NMS,
-    fold: Annotated[
-        bool, Option("--fold", help="Fold batch norm and scale into the convolutions.")
-    ] = False,
-    symmetric: Annotated[
-        bool, Option("--symmetric", help="With --int8: signed, for TensorRT and most NPUs.")
-    ] = False,
-    json: JsonFlag = False,
-) -> None:
-    """Convert to ONNX or to stock Caffe. The result is run against the source before it is written.
-
-    Example: `darkroast convert yolov4-tiny.cfg yolov4-tiny.weights tiny.onnx --heads nms --names
-    coco.names`
-    """
-    from darkroast import files
-    from darkroast.network.export import ExportOptions
-    from darkroast.network.network import session_of
-    from darkroast.network.verification import MismatchError
-
-    suffix = Path(out).suffix.lower()
-    if suffix not in (".onnx", ".prototxt"):
-        raise Error(
-            "must end in .onnx or .prototxt",
-            where=out,
-            hint="those are the formats that darkroast converts to",
-        )
-    if loading.precision not in ("float32", "float16"):
-        raise Error(
-            f"a converted model cannot have --precision {loading.precision}",
-            hint="choose float32 or float16",
-        )
-    fp16, loading = fp16 or loading.precision == "float16", replace(loading, precision="float32")
-    note_unused("without --int8", symmetric=symmetric and not loading.int8)
-    if heads != "nms":
-        note_unused("without --heads nms", threshold=threshold != _THRESHOLD, nms=nms != _NMS)
-    if suffix == ".prototxt":
-        loading.note_unused("on a prototxt, which has no metadata", ("names", *PREPARATION))
-    if suffix == ".prototxt" and (fp16 or heads != "raw" or loading.int8):
-        raise Error("--fp16, --precision, --int8 and --heads are for ONNX", where=out)
-    written = [out] if suffix == ".onnx" else [out, str(Path(out).with_suffix(".caffemodel"))]
-    files.Inputs([definition, weights, *loading.files]).protect(*written)
-    session = session_of(loading.load(definition, weights))
-    try:
-        details = (
-            _to_onnx(
-                session, out, ExportOptions(heads, dynamic, fp16, threshold, nms, fold, symmetric)
-            )
-            if suffix == ".onnx"
-            else _to_caffe(session, out, fold)
-        )
-    except MismatchError as error:
-        output.say(f"error: {error}")
-        raise SystemExit(1) from None
-    if json:
-        output.print_json({"files": written, **details})
-    else:
-        output.result(f"wrote {' and '.join(written)}")
-        output.result(
-            f"largest error {details.pop('max_error'):.2e}"
-            + " on the calibration pictures" * bool(session.pictures.calibrated_on)
-            + " on noise" * bool(loading.int8 and not session.pictures.calibrated_on)
-            + ", as |result - source| / (1 + |source|)"
-        )
-        for key, items in details.items():
-            output.result(f"{key.replace('_', ' ')}: {', '.join(items) or 'none'}")
-
-
-def _to_onnx(session: "Session", out: str, options: Any) -> dict[str, Any]:
-    from darkroast.graph.dims import describe
-    from darkroast.network.export import export_onnx
-
-    result = export_onnx(session, out, options)
-    if lacking := sorted(result.operators.intersection(_NOT_IN_OPENCV)):
-        remedy = "; it loads --heads decoded --static" * (options.heads == "nms")
-        output.say(
-            f"note: OpenCV 4's dnn has no {' or '.join(lacking)}, so cannot load this{remedy}"
-        )
-    elif "height" in result.open_axes or "Shape" in result.operators:
-        output.say("note: for OpenCV 4's dnn, add --static: it fails on many nets with open sizes")
-    sizes = [" ".join(map(describe, shapes.values())) for shapes in result.verified_at]
-    return {"max_error": result.error, "proved_at": sizes, "dynamic_axes": result.open_axes}
-
-
-def _to_caffe(session: "Session", out: str, fold: bool) -> dict[str, Any]:
-    from darkroast.porting.to_caffe import convert_to_caffe
-
-    error, blobs = convert_to_caffe(session, out, fold=fold)
-    return {"max_error": error, "outputs": list(blobs.values())}

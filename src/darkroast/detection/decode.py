@@ -9,8 +9,8 @@ import numpy as np
 from darkroast.detection.hierarchy import deepest
 from darkroast.graph import emit
 from darkroast.graph.builder import Builder, Value
-from darkroast.graph.dims import Dim
-from darkroast.graph.heads import BoxHead, GridHead, RegionHead, YoloHead
+from darkroast.graph.dims import Dim, fixed
+from darkroast.graph.heads import BoxHead, DecodedHead, GridHead, RegionHead, YoloHead
 
 
 @dataclass(frozen=True)
@@ -87,6 +87,8 @@ def _rows(net: Builder, head: BoxHead) -> _Rows:
         return _yolo_rows(net, head)
     if isinstance(head, RegionHead):
         return _region_rows(net, head)
+    if isinstance(head, DecodedHead):
+        return _decoded_rows(net, head)
     assert isinstance(head, GridHead)
     return _grid_rows(net, head)
 
@@ -111,6 +113,32 @@ def _by_cell(nchw: Value, anchors: int) -> Value:
     batch, channels, height, width = nchw.shape
     by_pixel = emit.transpose(nchw, 0, 2, 3, 1)
     return emit.reshape(by_pixel, batch, height * width * anchors, channels // anchors)
+
+
+def activate_yolo(entries: Value, scale_x_y: float, *, gaussian: bool, new_coords: bool) -> Value:
+    """A head's output from its input, both as (N, anchors, entries, H, W)."""
+    rest = fixed(entries.shape[2]) - (8 if gaussian else 4)
+    # Each run of entries: its length, whether it is squashed, and whether scale_x_y stretches it.
+    runs = [(2, not new_coords, True), (2, False, False), (rest, not new_coords, False)]
+    if gaussian:
+        centre, deviation, size = (1, True, True), (1, True, False), (1, False, False)
+        runs = [centre, deviation] * 2 + [size, deviation] * 2 + runs[-1:]
+    parts = []
+    for part, (_, squashed, stretched) in zip(
+        emit.split(entries, [run[0] for run in runs], 2), runs
+    ):
+        part = emit.sigmoid(part) if squashed else part
+        parts.append(part * scale_x_y - (scale_x_y - 1) / 2 if stretched else part)
+    return emit.concat(parts, 2)
+
+
+def _decoded_rows(net: Builder, head: DecodedHead) -> _Rows:
+    def decode(rows: Value, _: Value) -> Decoded:
+        boxes, scores = emit.split(rows, [4, head.classes], -1)
+        return Decoded(boxes, emit.reduce("Max", scores, [-1]), scores)
+
+    values = net.value(head.output)
+    return _Rows(values, emit.expand(net.constant(0), values.shape[1], 4), 4, decode)
 
 
 def _yolo_rows(net: Builder, head: YoloHead) -> _Rows:

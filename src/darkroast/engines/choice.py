@@ -82,6 +82,10 @@ def prepare(
     graph: Graph, weights: Weights, options: EngineOptions, *, cache: bool
 ) -> tuple[str, Runner]:
     """Compile a graph, and name the engine. With `cache`, later processes can use the work."""
+    if model := next((node for node in graph.nodes if node.op == "Model"), None):
+        from darkroast.engines.exported import compile_exported
+
+        return "onnxruntime", compile_exported(graph, model, options)
     graph = drop_gradients(graph)
     if options.int8:
         graph = quantised(graph, weights, options.int8)

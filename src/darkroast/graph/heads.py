@@ -109,6 +109,11 @@ class GridHead(BoxHead):
 
 
 @dataclass(frozen=True, kw_only=True)
+class DecodedHead(BoxHead):
+    """An export's rows of a box, as centre and size in fractions, and each class's score."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class RowsHead(Head):
     """SSD: finished rows of image, class, score, x1, y1, x2, y2."""
 

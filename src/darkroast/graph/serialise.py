@@ -1,5 +1,6 @@
-"""A graph as an ONNX model. This module alone imports `onnx`, which is slow to import."""
+"""A graph as an ONNX model. `onnx` is slow to import, so this is imported late."""
 
+import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from darkroast import files
 from darkroast.graph.core import Array, Graph, Node
 from darkroast.graph.dims import Symbol
 from darkroast.version import __version__
@@ -85,6 +87,14 @@ class _Writer:
             attrs["to"] = _element_type(attrs["to"])
         inputs, outputs = map(self.name, node.inputs), map(self.name, node.outputs)
         return helper.make_node(node.op, [*inputs], [*outputs], name=node.outputs[0], **attrs)
+
+
+def read_onnx(path: files.PathLike) -> onnx.ModelProto:
+    with files.reading(path), files.parsing(path, "an ONNX model"):
+        model = onnx.load(os.fspath(path), format="protobuf")
+        if not model.graph.node:
+            raise ValueError("it has no nodes")
+    return model
 
 
 def validate(model: onnx.ModelProto) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from darkroast.data.shard import Shard
+from darkroast.errors import Error
 from darkroast.files import PathLike
 from darkroast.graph.core import Array, Graph, LabelRange
 from darkroast.graph.dims import Shape
@@ -45,3 +46,11 @@ class Definition(Protocol):
     ) -> dict[str, Array]: ...
 
     def write_weights(self, path: PathLike, graph: Graph, weights: Weights) -> None: ...
+
+
+def not_the_source(path: PathLike) -> Error:
+    return Error(
+        "is an export, which can only be run and scored",
+        where=path,
+        hint="give the net's own files",
+    )

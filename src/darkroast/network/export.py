@@ -3,10 +3,11 @@
 import json
 import math
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from darkroast.graph import emit
 from darkroast.graph.builder import Builder
 from darkroast.graph.core import TORCH_ONLY, Graph
 from darkroast.graph.dims import FixedSizeError, Shape, open_axis
+from darkroast.graph.heads import BoxHead, RowsHead, YoloHead
 from darkroast.graph.serialise import to_half_precision, to_onnx, validate
 from darkroast.graph.weights import Weights
 from darkroast.network.calibration import feeds_of
@@ -34,8 +36,11 @@ from darkroast.network.verification import (
 from darkroast.passes.pipelines import frozen, quantised
 from darkroast.passes.structure import distinct_outputs, prune, select
 
+Made = TypeVar("Made")
+
 HEADS = ("raw", "logits", "decoded", "nms")
 METADATA_VERSION = 1
+YOLO_KEYS = "scale_x_y", "new_coords", "gaussian", "point"
 _HALF_TOLERANCE = 0.05
 _LABELS = {0: "batch", 2: "height", 3: "width"}
 _SECOND_SIZES = ((5, 11), (4, 12), (8, 24), (16, 48), (32, 96), (64, 192), (128, 256))
@@ -71,20 +76,43 @@ def export_onnx(
 
 def verified_model(session: Session, options: ExportOptions) -> tuple[Any, Exported]:
     """The most flexible export that passes its verification."""
-    _check(session, options)
+    check_options(session, options)
+    return most_flexible(session, partial(_attempt, session, options), dynamic=options.dynamic)
+
+
+def declared_shapes(session: Session) -> dict[str, tuple[int, ...]]:
+    """Of the inputs that a converted net has: all but the labels."""
     labels = {top for tops in session.data_tops for top in tops[1:]}
-    declared = {
-        name: shape for name, shape in session.definition.input_shapes.items() if name not in labels
-    }
-    for axes, second in _flexibilities(session, declared) if options.dynamic else ():
-        try:
-            return _attempt(session, options, axes, [declared, second])
-        except (FixedSizeError, MismatchError):
-            continue
-    return _attempt(session, options, (), [declared])
+    return {name: s for name, s in session.definition.input_shapes.items() if name not in labels}
 
 
-def _check(session: Session, options: ExportOptions) -> None:
+def most_flexible(
+    session: Session,
+    attempt: Callable[[Graph, tuple[str, ...], list[Shapes]], Made],
+    *,
+    dynamic: bool,
+) -> Made:
+    """`attempt` gets a graph, the axes that are open in it, and the sizes to verify it at."""
+
+    def with_open(axes: tuple[int, ...], sizes: list[Shapes]) -> Made:
+        shapes: dict[str, Shape] = {
+            name: tuple(
+                open_axis(name, a, n, _LABELS[a]) if a in axes else n for a, n in enumerate(shape)
+            )
+            for name, shape in session.definition.input_shapes.items()
+        }
+        return attempt(
+            session.definition.build(shapes), tuple(map(_LABELS.__getitem__, axes)), sizes
+        )
+
+    declared = declared_shapes(session)
+    for axes, second in _flexibilities(session, declared) if dynamic else ():
+        with suppress(FixedSizeError, MismatchError):
+            return with_open(axes, [declared, second])
+    return with_open((), [declared])
+
+
+def check_options(session: Session, options: ExportOptions) -> None:
     graph, heads = session.graph, box_heads(session.graph)
     if one_of("heads", options.heads, HEADS) != "raw" and not heads:
         raise Error(
@@ -143,18 +171,17 @@ def _flexibilities(session: Session, declared: Shapes) -> Iterator[tuple[tuple[i
 
 
 def _attempt(
-    session: Session, options: ExportOptions, axes: tuple[int, ...], sizes: list[Shapes]
+    session: Session,
+    options: ExportOptions,
+    whole: Graph,
+    axes: tuple[str, ...],
+    sizes: list[Shapes],
 ) -> tuple[Any, Exported]:
-    shapes: dict[str, Shape] = {}
-    for name, shape in session.definition.input_shapes.items():
-        shapes[name] = tuple(
-            open_axis(name, a, n, _LABELS[a]) if a in axes else n for a, n in enumerate(shape)
-        )
-    graph = _with_outputs(session, session.definition.build(shapes), list(sizes[0]), options)
+    graph = with_outputs(session, whole, list(sizes[0]), options)
     proto = _serialised(session, graph, fold=options.fold)
     error = _verify(session, proto, options, sizes, TOLERANCE)
     # Noise may leave NMS no box, and rounding may change its choice, so its input is verified too.
-    part = _before_selection(graph)
+    part = before_selection(graph)
     selects = part.outputs != graph.outputs
     if options.fp16 or session.options.int8:
         proto = _narrowed(session, graph, options)
@@ -166,10 +193,10 @@ def _attempt(
         stable = _serialised(session, part, fold=options.fold)
         error = max(error, _verify(session, stable, options, sizes, TOLERANCE, stable=True))
     validate(proto)
-    for key, value in _metadata(session, options).items():
+    for key, value in metadata(session, options).items():
         proto.metadata_props.add(key=key, value=json.dumps(value))
     operators = frozenset(node.op_type for node in proto.graph.node)
-    return proto, Exported(error, tuple(_LABELS[axis] for axis in axes), sizes, operators)
+    return proto, Exported(error, axes, sizes, operators)
 
 
 def _narrowed(session: Session, graph: Graph, options: ExportOptions) -> Any:
@@ -182,7 +209,7 @@ def _narrowed(session: Session, graph: Graph, options: ExportOptions) -> Any:
     return _serialised(session, quantised(prune(graph), session.weights, table))
 
 
-def _with_outputs(
+def with_outputs(
     session: Session, graph: Graph, inputs: list[str], options: ExportOptions
 ) -> Graph:
     net, heads = Builder(graph), box_heads(graph)
@@ -228,7 +255,7 @@ def _with_outputs(
     return net.graph
 
 
-def _before_selection(graph: Graph) -> Graph:
+def before_selection(graph: Graph) -> Graph:
     """The graph up to its first NMS, if it has one."""
     graph = prune(graph)
     node = next((node for node in graph.nodes if node.op == "NonMaxSuppression"), None)
@@ -305,8 +332,8 @@ def _verify(
         runtime = open_session(proto.SerializeToString(), session_options(source.options))
     for shapes in sizes:
         whole = source.graph_for(shapes)
-        graph = _with_outputs(source, whole, list(shapes), options)
-        graph = _before_selection(graph) if stable else graph
+        graph = with_outputs(source, whole, list(shapes), options)
+        graph = before_selection(graph) if stable else graph
         noise = sample_inputs(graph, [name for name in shapes if name in graph.inputs])
         for sample in feeds_of(session, whole, sources) if sources else [{}]:
             inputs = {**source.states_for(graph), **noise, **sample}
@@ -327,7 +354,21 @@ def _on_the_runtime() -> Iterator[None]:
         raise MismatchError(f"ONNX Runtime cannot run the converted model: {error}") from error
 
 
-def _metadata(session: Session, options: ExportOptions) -> Mapping[str, Any]:
+def _described(head: BoxHead | RowsHead) -> dict[str, Any]:
+    """What it takes to decode a head."""
+    entry: dict[str, Any] = {
+        "type": type(head).__name__.removesuffix("Head").lower(),
+        "classes": head.classes,
+    }
+    if isinstance(head, BoxHead):
+        entry["distance_power"] = head.suppression.distance_power
+    if isinstance(head, YoloHead):
+        entry["anchors"] = [head.anchors[index] for index in head.mask]
+        entry |= {key: getattr(head, key) for key in YOLO_KEYS}
+    return entry
+
+
+def metadata(session: Session, options: ExportOptions) -> Mapping[str, Any]:
     try:
         preparation = session.preparation
     except Error:  # the definition names a mean file that is not here
@@ -346,7 +387,12 @@ def _metadata(session: Session, options: ExportOptions) -> Mapping[str, Any]:
             "version": METADATA_VERSION,
             "heads": options.heads,
             "dialect": session.definition.dialect,
+            "input_shapes": list(declared_shapes(session).values()),
+            "threshold": options.threshold if options.heads == "nms" else None,
         },
+        "detectors": [
+            _described(head) for head in session.graph.heads if isinstance(head, BoxHead | RowsHead)
+        ],
         "names": list(session.pictures.names or ()),
         "preprocessing": {
             "fit": preparation.fit,

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,7 +18,7 @@ from darkroast.graph.core import Array
 from darkroast.graph.weights import Weights
 from darkroast.images.reading import Picture
 from darkroast.network import pictures
-from darkroast.network.definition import Definition
+from darkroast.network.definition import Definition, not_the_source
 from darkroast.network.network import Network
 from darkroast.network.session import Session
 
@@ -51,7 +52,8 @@ def load(
     """Open a Darknet `.cfg` or a Caffe `.prototxt`, told apart by content, with its weights.
 
     "zoo:NAME" stands for a published model's definition, weights, names and preprocessing, which
-    are downloaded once. `darkroast zoo` lists them.
+    are downloaded once. `darkroast zoo` lists them. An `.onnx` file that darkroast wrote can be run
+    too.
 
     Args:
         weights: Without them the network gets fresh ones, drawn from `seed`.
@@ -74,6 +76,20 @@ def load(
             on these pictures: a list, a folder or a list file.
     """
     options = checked(EngineOptions(engine, str(device), threads, optimize, precision=precision))
+    if files.is_onnx(definition):
+        asked = {
+            "dialect": dialect != "auto",
+            "partial": partial,
+            "int8": int8 is not None,
+            "phase": phase != "test",
+            "level": level,
+            "stages": stages,
+        }
+        session = _open_exported(definition, weights, options, _shapes(input_shape), asked)
+        if own := session.pictures.names if names is None else names:
+            session.pictures.names = checked_names(own, _classes(session))
+        session.pictures.changes = _preparation_changes(mean, scale, channels, letterbox)
+        return Network(session)
     if weights is None and zoo.is_name(definition):
         weights = definition
     stock = zoo.preprocessing(definition) | zoo.preprocessing(weights)
@@ -109,6 +125,30 @@ def load(
     return Network(session)
 
 
+def _open_exported(
+    path: files.PathLike,
+    weights: files.PathLike | None,
+    options: EngineOptions,
+    shapes: Mapping[str | None, tuple[int, ...]],
+    asked: Mapping[str, object],
+) -> Session:
+    from darkroast.network.exported import ExportedDefinition
+
+    elsewhere = options.engine not in ("auto", "onnxruntime") or options.device != "cpu"
+    if refused := [*filter(asked.get, asked), *["another engine or device"] * elsewhere]:
+        raise Error(
+            f"runs as it is, on ONNX Runtime and the CPU, so cannot have {refused[0]}",
+            where=path,
+            hint="give the net's own files",
+        )
+    definition = ExportedDefinition(path, next(iter(shapes.values()), None))
+    session = Session(definition, Weights(0), replace(options, engine="onnxruntime"))
+    if weights is not None and os.fspath(weights) != os.fspath(path):
+        session.load_weights([weights])
+    session.pictures.names = definition.names or None
+    return session
+
+
 def _warn_of_unused(session: Session, channels: str | None, is_partial_of_nothing: bool) -> None:
     path, shape = session.definition.path, next(iter(session.definition.input_shapes.values()), ())
     if channels and len(shape) == 4 and (channels.lower() == "gray") != (shape[1] < 3):
@@ -125,7 +165,8 @@ def _classes(session: Session) -> int:
 
 
 def read_definition(path: files.PathLike) -> str:
-    path = zoo.definition_file(path)
+    if files.is_onnx(path := zoo.definition_file(path)):
+        raise not_the_source(path)
     with files.reading(path) as file:  # to name the usual slip, not the size that follows from it
         if os.path.isfile(path) and os.path.getsize(path) > limits.DEFINITION_BYTES:
             files.decode(file.read(4096), path)

@@ -16,9 +16,12 @@ from darkroast.errors import Error
 from darkroast.graph.core import Array, Graph
 from darkroast.graph.weights import Weights
 from darkroast.network.definition import Definition
+from darkroast.network.export import ExportOptions, declared_shapes, with_outputs
 from darkroast.network.session import Session
 from darkroast.passes.pipelines import for_training
 from darkroast.passes.structure import select
+from darkroast.torch_source.parts import Parts
+from darkroast.torch_source.writer import tidied
 
 
 def _attribute_names(graph: Graph) -> dict[str, str]:
@@ -106,17 +109,31 @@ def _compile(
     return Interpreter(for_training(part), device, dtype)
 
 
-def arrays_of(module: nn.Module, graph: Graph) -> dict[str, Array]:
+def _converted_arrays(module: nn.Module, session: Session) -> dict[str, Array] | None:
+    """Of the class that `convert` wrote, if the module is that or holds one."""
+    graph = with_outputs(session, session.graph, list(declared_shapes(session)), ExportOptions())
+    parts = Parts(tidied(graph))
+    for candidate in module.modules():
+        state = {name: to_array(t.float()) for name, t in candidate.state_dict().items()}
+        if arrays := parts.arrays_from(state, session.weights):
+            return arrays
+    return None
+
+
+def arrays_of(module: nn.Module, session: Session) -> dict[str, Array]:
     """A module's values under the graph's keys. It may be wrapped, as by
     DistributedDataParallel.
     """
     inner = next((child for child in module.modules() if isinstance(child, Module)), None)
-    state = inner.state_dict() if inner else {}
+    if not inner and (arrays := _converted_arrays(module, session)):
+        return arrays
+    graph, state = session.graph, inner.state_dict() if inner else {}
     names = _attribute_names(graph)
     if {name: tuple(t.shape) for name, t in state.items()} != {
         names[k]: p.shape for k, p in graph.params.items()
     }:
         raise Error(
-            "the module's parameters are not this network's", hint="pass what to_torch returned"
+            "the module's parameters are not this network's",
+            hint="pass what to_torch returned, or the Net that convert wrote",
         )
     return {key: to_array(state[name].float()).copy() for key, name in names.items()}

@@ -15,6 +15,7 @@ from darkroast.graph.core import Array
 from darkroast.images.reading import Picture, from_bgr
 from darkroast.images.video import RECONNECT_SECONDS
 from darkroast.network import pictures
+from darkroast.network.definition import not_the_source
 from darkroast.network.detecting import Classes, detector
 from darkroast.network.params import Params
 from darkroast.network.results import Classification, Detections, Frame, Gradients, LayerInfo
@@ -136,9 +137,14 @@ class Network:
     def backward(self, x: Any = None, seeds: Any = None) -> Gradients:
         """Run forward and backward, from the net's losses and from `seeds`: {output: gradient}."""
         require_torch("backward")
+        self._refuse_an_export()
         from darkroast.network.gradients import backward
 
         return backward(self._session, x, seeds)
+
+    def _refuse_an_export(self) -> None:
+        if files.is_onnx(path := self._session.definition.path):
+            raise not_the_source(path)
 
     def reset_state(self) -> None:
         """Start the recurrent layers again from zero."""
@@ -240,6 +246,7 @@ class Network:
 
         `.pt` and `.pth` get the state dict of `to_torch`.
         """
+        self._refuse_an_export()
         session, suffix = self._session, Path(path).suffix.lower()
         own = session.definition.weights_suffixes
         files.Inputs([session.definition.path]).protect(path)
@@ -265,15 +272,16 @@ class Network:
     def to_torch(self) -> torch.nn.Module:
         """A trainable copy. It is called like `forward`, and starts in evaluation mode."""
         require_torch("to_torch")
+        self._refuse_an_export()
         from darkroast.network.module import Module
 
         return Module(self._session)
 
     def load_torch(self, module: torch.nn.Module) -> None:
-        """Copy back the values of a module that `to_torch` made."""
+        """Copy back the values of a module that `to_torch` made, or that `convert` wrote."""
         from darkroast.network.module import arrays_of
 
-        self._session.weights.update(arrays_of(module, self._session.graph))
+        self._session.weights.update(arrays_of(module, self._session))
 
 
 def _as_list(picture: Any) -> Sequence[Any]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from darkroast import files
 from darkroast.data.prefetch import map_ahead
 from darkroast.detection.hierarchy import absolute
 from darkroast.engines.cores import usable_cores
@@ -96,8 +97,10 @@ def detect_all(
             "has no detection head",
             where=session.definition.path,
             hint=(
-                "detect needs [yolo], [region], [detection] or DetectionOutput; try classify or "
-                "forward"
+                "convert it again, with --heads decoded"
+                if files.is_onnx(session.definition.path)
+                else "detect needs [yolo], [region], [detection] or DetectionOutput; try classify "
+                "or forward"
             ),
         )
     for name, value in ("threshold", threshold), ("nms", nms or 0):

@@ -41,6 +41,8 @@ def _causes(a: Array, b: Array, agree: Agree) -> Iterator[str]:
     factor = float(np.vdot(a, b.astype(np.float64)) / np.vdot(a, a.astype(np.float64)))
     if a.size > 1 and factor and agree(*((a, b / factor) if abs(factor) > 1 else (a * factor, b))):
         yield f"a constant factor: B is {factor:.5g} times A"
+    if a.max() > 0 and agree(a.clip(0), b.clip(0)):
+        yield "the activation: only the negative values differ"
     if a.ndim == 4:
         yield from _spatial_causes(a, b, agree)
     if a.ndim > 1 and a.shape[1] > 1:

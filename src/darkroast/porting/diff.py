@@ -17,7 +17,7 @@ from darkroast.porting.dump_folders import DumpFolder, Key, Slot, TensorFile, wi
 
 TOLERANCE = 1e-4
 _OTHER_FORK = {"alexeyab": "pjreddie", "pjreddie": "alexeyab"}
-_INHERITED_ROUNDING = 16  # a layer may magnify the rounding in the files that feed it
+INHERITED_ROUNDING = 16  # a layer may magnify the rounding in the files that feed it
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Row:
     cause: str | None = None
     own: Gap | None = None  # the layer's error when it is fed B's inputs
     inherits: bool = False  # it differs only because its input does
+    tensor: str | None = None  # what it was paired with, in an ONNX model
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,17 @@ class Comparison:
     tolerance: float
     unmatched: int  # tensors that only one side has
     arrays: Callable[[Slot], tuple[Array, Array] | None] = field(repr=False)
+    unpaired: Sequence[Slot] = ()  # the layers that an ONNX model has no tensor for
+    unchecked: int = 0  # its convolutions and dense layers that no paired layer follows
+    is_lost: bool = False  # both sides go on, but nothing more could be paired
+
+    @property
+    def ranking(self) -> list[Row]:
+        """The layers with an error of their own, the largest first."""
+        faulty = [row for row in self.layers if row.own and not row.own.ok]
+        return sorted(
+            faulty, key=lambda row: -np.nan_to_num((row.own or row.gap).relative, nan=np.inf)
+        )
 
     @property
     def first_mismatch(self) -> Row | None:
@@ -51,7 +63,7 @@ class Comparison:
 
     @property
     def agrees(self) -> bool:
-        return all(row.gap.ok for row in (*self.inputs, *self.layers))
+        return not self.is_lost and all(row.gap.ok for row in (*self.inputs, *self.layers))
 
     def verdict(self) -> list[str]:
         lines = [
@@ -66,12 +78,21 @@ class Comparison:
             )
             lines += [f"likely cause: {first.cause}"] if first.cause else []
         else:
-            lines.append(
-                f"all {len(self.layers)} layers agree within {self.tolerance:g} of their largest "
-                "value"
-            )
+            count = len(self.layers)
+            which = f"the {count} paired" if self.unpaired else f"all {count}"
+            lines.append(f"{which} layers agree within {self.tolerance:g} of their largest value")
         if faulty := [row.slot.name for row in self.layers if row.own and not row.own.ok]:
             lines.append(f"layers with an error of their own: {some(faulty, 20)}")
+        if len(faulty) > 1:
+            sizes = (f"{x.slot.name} ({(x.own or x.gap).relative:.1e})" for x in self.ranking)
+            lines.append(f"the largest of those: {some(sizes)}")
+        if self.unchecked:
+            lines.append(
+                f"not checked: the model's last {self.unchecked} convolutions or dense layers"
+            )
+        if self.unpaired:
+            reason = "the sides part ways" if self.is_lost else "fused, or left out"
+            return [*lines, f"not paired ({reason}): {some((x.name for x in self.unpaired), 20)}"]
         return lines + [f"tensors on one side only: {self.unmatched}"] * bool(self.unmatched)
 
 
@@ -91,11 +112,11 @@ def measure(a: Array, b: Array, allowed: float) -> Gap:
         )
 
 
-def _agree(allowed: float, a: Array, b: Array) -> bool:
+def agree(allowed: float, a: Array, b: Array) -> bool:
     return bool(abs(a - b).max(initial=0) <= allowed)
 
 
-class _Pairs:
+class Pairs:
     """The tensors that both sides have, read when they are wanted."""
 
     def __init__(
@@ -134,7 +155,7 @@ class _Pairs:
                 f"A has {a.size} values, and B has {b.size}",
             )
         gap = measure(a, b, allowed := self.allowed(a, rounding))
-        return Row(slot, gap, None if gap.ok else find_cause(a, b, partial(_agree, allowed)))
+        return Row(slot, gap, None if gap.ok else find_cause(a, b, partial(agree, allowed)))
 
 
 def compare(
@@ -148,9 +169,9 @@ def compare(
             if s.key[0] < 0 and s.shape
         }
         graph = session.graph_for(shapes)
-        slots, names = list(_slots_of(graph)), {layer.name for layer in graph.layers}
+        slots, names = list(slots_of(graph)), {layer.name for layer in graph.layers}
     slots = slots or list(a.guessed_slots())
-    pairs = _Pairs(a.files_for(slots, names), b.files_for(slots, names), tolerance)
+    pairs = Pairs(a.files_for(slots, names), b.files_for(slots, names), tolerance)
     shared = [
         with_shape(s, pairs.a[s.key], pairs.b[s.key])
         for s in slots
@@ -192,7 +213,7 @@ def _earlier_cause(first: Row, inputs: Sequence[Row], layers: Sequence[Row]) -> 
     )
 
 
-def _slots_of(graph: Graph) -> Iterator[Slot]:
+def slots_of(graph: Graph) -> Iterator[Slot]:
     for position, (name, value) in enumerate(graph.inputs.items()):
         yield Slot((-1, position), name, name, "input", graph.shape(value))
     for index, layer in enumerate(graph.layers):
@@ -204,7 +225,7 @@ def _slots_of(graph: Graph) -> Iterator[Slot]:
 
 
 def _add_own_errors(
-    session: Session, graph: Graph, slots: Sequence[Slot], pairs: _Pairs, rows: Mapping[Key, Row]
+    session: Session, graph: Graph, slots: Sequence[Slot], pairs: Pairs, rows: Mapping[Key, Row]
 ) -> None:
     """Run each layer on B's values, so that it answers only for itself."""
     by_key = {slot.key: slot for slot in slots}
@@ -237,8 +258,8 @@ def _add_own_errors(
                 continue
             ours, (b, rounding) = values[port.value], entry
             if (row := rows.get((index, position))) and ours.shape == b.shape:
-                agree = partial(
-                    _agree, allowed := pairs.allowed(ours, rounding * _INHERITED_ROUNDING)
+                agrees = partial(
+                    agree, allowed := pairs.allowed(ours, rounding * INHERITED_ROUNDING)
                 )
                 row.own = measure(ours, b, allowed)
                 row.inherits = row.own.ok and not row.gap.ok and "NHWC" not in (row.cause or "")
@@ -246,8 +267,8 @@ def _add_own_errors(
                     row.cause = None
                 elif not row.own.ok:
                     row.cause = (
-                        _cause_in_layer(session, other_fork, graph, index, values, b, agree)
-                        or find_cause(ours, b, agree)
+                        _cause_in_layer(session, other_fork, graph, index, values, b, agrees)
+                        or find_cause(ours, b, agrees)
                         or row.cause
                     )
             values[port.value] = b

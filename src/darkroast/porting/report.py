@@ -13,7 +13,7 @@ from darkroast.porting.diff import Comparison, Row
 
 _DECADES = 9
 _WIDTH, _HEIGHT, _MARGIN = 1000, 180, 44
-_MAP_SIDE = 168
+_MAP_SIDE, _MOST_RANKED = 168, 20
 _STYLE = """\
 td.number { white-space: nowrap; }
 tr:target { background: var(--rule); }
@@ -39,6 +39,7 @@ def render(comparison: Comparison, title: str) -> str:
         "<small>The largest difference in each layer, relative to its largest value. "
         "A bar links to its row.</small>",
         _chart(rows, comparison.tolerance),
+        *_ranking(comparison, rows),
         "<h2>Layers</h2>",
         "<small>The maps show the channel that differs most. A and B share a scale; "
         "the difference has its own.</small>",
@@ -48,6 +49,15 @@ def render(comparison: Comparison, title: str) -> str:
         "</table>",
     ]
     return pages.page(title, _STYLE, "\n".join(parts))
+
+
+def _ranking(comparison: Comparison, rows: list[Row]) -> list[str]:
+    items = [
+        f'<li><a href="#row{rows.index(row)}">{escape(row.slot.name)}</a> '
+        f"{(row.own or row.gap).relative:.1e} <small>{escape(row.cause or '')}</small>"
+        for row in comparison.ranking[:_MOST_RANKED]
+    ]
+    return ["<h2>Largest errors of their own</h2>", "<ol>", *items, "</ol>"] if items else []
 
 
 def _height(error: float) -> float:

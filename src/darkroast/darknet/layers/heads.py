@@ -8,6 +8,7 @@ from darkroast.darknet.layers.context import CfgBuilder, reads
 from darkroast.darknet.layers.units import channels
 from darkroast.darknet.text import Section
 from darkroast.detection.boxes import OVERLAPS
+from darkroast.detection.decode import activate_yolo
 from darkroast.detection.hierarchy import tree_softmax
 from darkroast.errors import Error, Place
 from darkroast.graph import emit
@@ -133,19 +134,9 @@ def _yolo(section: Section, net: CfgBuilder, *, gaussian: bool) -> Value:
         raise section.error(f"has a mask outside its num={len(anchors)} anchors", key="mask")
     scale_x_y = section.float("scale_x_y", 1)
     new_coords = not gaussian and section.flag("new_coords")
-    # Each run of entries: its length, whether it is squashed, and whether scale_x_y stretches it.
-    runs = [(2, not new_coords, True), (2, False, False), (1 + classes, not new_coords, False)]
-    if gaussian:
-        centre, deviation, size = (1, True, True), (1, True, False), (1, False, False)
-        runs = [centre, deviation] * 2 + [size, deviation] * 2 + runs[-1:]
     entries = _by_anchor(section, net, x, len(mask), classes, 9 if gaussian else 5)
-    parts = []
-    for part, (_, squashed, stretched) in zip(
-        emit.split(entries, [run[0] for run in runs], 2), runs
-    ):
-        part = emit.sigmoid(part) if squashed else part
-        parts.append(part * scale_x_y - (scale_x_y - 1) / 2 if stretched else part)
-    y = _passing_delta(net, emit.reshape(emit.concat(parts, 2), *x.shape), x)
+    activated = activate_yolo(entries, scale_x_y, gaussian=gaussian, new_coords=new_coords)
+    y = _passing_delta(net, emit.reshape(activated, *x.shape), x)
     points = {"center": 0, "left_top": -1, "right_bottom": 1}
     head = YoloHead(
         **_box_options(section, net, x, y, classes),

@@ -122,6 +122,13 @@ class Vector(Term):
         """One of its floats, in every lane."""
         return self._shuffled(self, [index] * self.code.lanes)
 
+    def across_lanes(self, combine: Callable[[Vector, Vector], Vector]) -> Vector:
+        """All of its floats combined, in every lane."""
+        total, lanes = self, range(self.code.lanes)
+        for bit in range(self.code.lanes.bit_length() - 1):
+            total = combine(total, total._shuffled(total, [lane ^ 1 << bit for lane in lanes]))
+        return total
+
     def interleaved(self, other: Vector) -> list[Vector]:
         """The lanes of both by turns, in two vectors."""
         lanes = self.code.lanes
@@ -357,18 +364,24 @@ class Variable(Generic[Held]):
 
 
 class Code:
-    """One function being written: `void name(void *arguments, int64 task, float *scratch)`."""
+    """One function being written: `void name(void *arguments, int64 task, float *scratch)`.
+
+    A subclass may give it another signature.
+    """
 
     def __init__(self, name: str, target: Target) -> None:
         self.module, self.target, self.lanes = ir.Module(name), target, target.lanes
         self.floats = ir.VectorType(_FLOAT, target.lanes)
-        kind = ir.FunctionType(ir.VoidType(), [_POINTER, _INT, _POINTER])
+        function = self._begin(name, ir.FunctionType(ir.VoidType(), [_POINTER, _INT, _POINTER]))
+        self.arguments, self.task = Words(self, function.args[0]), Int(self, function.args[1])
+        self.scratch = Floats(self, function.args[2])
+
+    def _begin(self, name: str, kind: Any) -> Any:
         function = ir.Function(self.module, kind, name)
         function.attributes.add("nounwind")
         self._entry, self.builder = (ir.IRBuilder(function.append_basic_block()) for _ in range(2))
         self._body = self.builder.block
-        self.arguments, self.task = Words(self, function.args[0]), Int(self, function.args[1])
-        self.scratch = Floats(self, function.args[2])
+        return function
 
     def finish(self) -> str:
         self._entry.branch(self._body)

@@ -14,17 +14,17 @@ ELEMENTWISE = (*OPERATIONS, "Relu", "LeakyRelu", "Clip", "BatchNormalization", "
 _WIDEST_LRN = 15
 
 
-def native_stages(graph: Graph) -> list[list[Node]]:
+def native_stages(graph: Graph, *, eager: bool = False) -> list[list[Node]]:
     """Each stage needs only what came before it, and what ONNX Runtime can make of that."""
     uses = readers(graph)
     levels: dict[str, int] = {}  # odd for what a kernel makes
     stages: dict[int, list[Node]] = {}
-    # Only a GEMM is worth the change of layout that starts a stage. A graph without any is here
-    # because the engine was asked for by name.
-    has_gemm = any(node.op in GEMMS for node in graph.nodes)
+    # Only a GEMM is worth the change of layout that starts a stage, unless the kernels are to do
+    # all that they can. A graph without any is here because the engine was asked for by name.
+    eager |= not any(node.op in GEMMS for node in graph.nodes)
     for node in graph.nodes:
         level = max((levels.get(name, 0) for name in node.reads()), default=0)
-        may_start = node.op in (*GEMMS, "OnGrid") or (not has_gemm and node.op not in VIEWS)
+        may_start = node.op in (*GEMMS, "OnGrid") or (eager and node.op not in VIEWS)
         if (level % 2 or may_start) and _has_kernel(graph, node, uses[node.outputs[0]]):
             level |= 1
             stages.setdefault(level, []).append(node)
@@ -52,6 +52,8 @@ def _has_kernel(graph: Graph, node: Node, its_readers: Sequence[Node | None]) ->
         return len(node.inputs) > 1
     if op == "LRN":
         return bool(node.attrs["beta"] == 0.75 and node.attrs["size"] <= _WIDEST_LRN)
+    if op == "Softmax":
+        return bool(node.attrs["axis"] % len(target) == 1)
     if op == "Resize":
         return bool(node.attrs["mode"] == "nearest")
     if op == "Slice":
@@ -59,6 +61,8 @@ def _has_kernel(graph: Graph, node: Node, its_readers: Sequence[Node | None]) ->
     if op == "Split":
         return bool(node.attrs["axis"] % len(target) == 1)
     if op == "Reshape":
+        if target == (*source, 1, 1):
+            return True
         is_flattening = target == (source[0], math.prod(source[1:]))
         is_for_dense_layers = all(r and _is_dense_layer(graph, r) for r in its_readers)
         return is_flattening and (source[1] == target[1] or is_for_dense_layers)

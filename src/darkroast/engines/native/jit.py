@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
 
 import llvmlite.binding as llvm
 
@@ -19,6 +19,7 @@ from darkroast.engines.native.code import Code
 from darkroast.engines.native.plan import Step
 
 Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
+Made = TypeVar("Made")
 _OBJECT = "kernel.o"
 _addresses: dict[str, int] = {}
 
@@ -38,19 +39,19 @@ def _let_llvm_finish() -> None:
 def address_of(step: Step) -> int:
     """Of its kernel's code, which lasts as long as the process."""
     if (key := variant(step)) not in _addresses:
-        _uninterrupted(lambda: _load(key, step))
+        exclusively(lambda: _load(key, step))
     return _addresses[key]
 
 
-def _uninterrupted(work: Callable[[], object]) -> None:
+def exclusively(work: Callable[[], Made]) -> Made:
     """Ctrl-C lands only in the main thread, where it could leave llvmlite's own lock held."""
-    outcome: SimpleQueue[Exception | None] = SimpleQueue()
+    outcome: SimpleQueue[Made | Exception] = SimpleQueue()
 
     def guarded() -> None:
         try:
             with _LOCK:
-                work()
-            outcome.put(None)
+                made = work()
+            outcome.put(made)
         except Exception as error:
             outcome.put(error)
 
@@ -58,8 +59,9 @@ def _uninterrupted(work: Callable[[], object]) -> None:
         _thread.start_new_thread(guarded, ())
     except RuntimeError:  # no thread can start
         guarded()
-    if error := outcome.get():
-        raise error
+    if isinstance(result := outcome.get(), Exception):
+        raise result
+    return result
 
 
 def _load(key: str, step: Step) -> None:
@@ -90,6 +92,11 @@ def optimised(step: Step, name: str = "kernel") -> tuple[Any, Any]:
     machine = _machine(step.target.triple, step.target.cpu, step.target.features)
     module = llvm.parse_assembly(code.finish(), llvm.create_context())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    optimise(module, machine)
+    return machine, module
+
+
+def optimise(module: Any, machine: Any) -> None:
     module.verify()
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     # The kernels are unrolled and vectorised as they should be.
@@ -97,7 +104,6 @@ def optimised(step: Step, name: str = "kernel") -> tuple[Any, Any]:
     tuning.slp_vectorization = False
     passes = llvm.create_pass_builder(machine, tuning)
     passes.getModulePassManager().run(module, passes)
-    return machine, module
 
 
 def _new_machine(triple: str, cpu: str = "", features: str = "") -> Any:
@@ -109,7 +115,9 @@ def _new_machine(triple: str, cpu: str = "", features: str = "") -> Any:
 _machine = cache(_new_machine)
 
 
-@cache
-def _engine(triple: str) -> Any:
+def new_engine(triple: str) -> Any:
     """It takes its machine over, so it gets one of its own."""
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(triple))
+
+
+_engine = cache(new_engine)

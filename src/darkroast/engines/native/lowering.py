@@ -249,12 +249,14 @@ def _add_other(plan: Plan, graph: Graph, group: Group, views: Views) -> None:
                 _copy(plan, views[part], place)
     elif not node or node.op not in VIEWS:
         value = node.inputs[0] if node else group.result
-        source = _in_floats(plan, views[value]) if node and node.op == "LRN" else views[value]
+        source = _in_floats(plan, views[value]) if node and node.op != "Resize" else views[value]
         epilogue = epilogue_of(plan, graph, group, views, source.grid)
         plan = plan.for_channels(source.channels)
         if node and node.op == "LRN":
             factors = (node.attrs[key] for key in ("size", "alpha", "bias"))
             pools.normalise(plan, source, epilogue, *factors)
+        elif node and node.op == "Softmax":
+            pools.softmax(plan, source, epilogue)
         else:
             pools.copy(plan, source, epilogue)
 

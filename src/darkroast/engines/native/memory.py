@@ -8,7 +8,7 @@ from darkroast.engines.native.arguments import regions
 from darkroast.engines.native.plan import ALIGNMENT, Region, Step, round_up
 from darkroast.graph.core import Array
 
-_HUGE_PAGE = 2**21
+HUGE_PAGE = 2**21
 
 
 def _allocate(size: int) -> Array:
@@ -17,7 +17,7 @@ def _allocate(size: int) -> Array:
     On Linux, NumPy asks for huge pages from 4 MB up. They spare the TLB, and spread a map evenly
     over the cache's sets.
     """
-    unit = _HUGE_PAGE if size > _HUGE_PAGE // 2 else ALIGNMENT
+    unit = HUGE_PAGE if size > HUGE_PAGE // 2 else ALIGNMENT
     padded = np.empty(round_up(size + ALIGNMENT, unit) + unit, np.uint8)
     return padded[-padded.ctypes.data % unit :][:size]
 

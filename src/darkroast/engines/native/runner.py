@@ -114,10 +114,13 @@ def _pays(parts: Sequence[Graph]) -> bool:
     return sum(map(_flops, parts)) > _FLOPS_PER_MOVE * moved
 
 
+def best_threads(graph: Graph) -> int:
+    """The time is work / threads + waking * threads, which is least at this square root."""
+    return max(math.isqrt(_flops(graph) // _FLOPS_PER_WAKING), 1)
+
+
 def _compile(stage: Stage, weights: Weights, options: EngineOptions, cached: bool) -> Runner:
-    # The time is work / threads + waking * threads, which is least at this square root.
-    best = max(math.isqrt(_flops(stage.graph) // _FLOPS_PER_WAKING), 1)
-    worthwhile = min(best, options.threads or fast_cores())
+    worthwhile = min(best_threads(stage.graph), options.threads or fast_cores())
     if not stage.is_native:
         options = replace(options, threads=worthwhile, takes_turns=True)
         return compile_onnxruntime(

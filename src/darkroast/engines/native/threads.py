@@ -23,7 +23,7 @@ from darkroast.engines.native.plan import ALIGNMENT, Region, Step, View, round_u
 from darkroast.engines.native.target import Target
 from darkroast.graph.core import Array
 
-_APART = ALIGNMENT // 8  # words between counters, which then share no cache line
+APART = ALIGNMENT // 8  # words between counters, which then share no cache line
 
 
 def _python_function(name: str, result: Any, *arguments: Any) -> Any:
@@ -87,12 +87,12 @@ def _work(code: Code, count: Int, steps: Words, threads: Int, acquire: Int, rele
     team = _Team(threads, seats + threads * 2, acquire, release)
     for _ in code.flushing_denormals():
         for index in code.range(count):
-            step, done = steps.pointer(index, Record), seats + (index + 1) * (threads + 1) * _APART
+            step, done = steps.pointer(index, Record), seats + (index + 1) * (threads + 1) * APART
             tasks, finished = step.tasks, code.variable(code.int(0))
             for turn in code.range(threads):
                 owner = (code.task + turn) % threads
                 first, end = tasks * owner // threads, tasks * (owner + 1) // threads
-                begun = done + (owner + 1) * _APART
+                begun = done + (owner + 1) * APART
                 # Looking first keeps many idle threads from fighting for the counter's line.
                 for _ in code.repeat_while(lambda: first + begun.atomic_load() < end):  # noqa: B023
                     task = first + begun.fetch_add()
@@ -103,6 +103,14 @@ def _work(code: Code, count: Int, steps: Words, threads: Int, acquire: Int, rele
                 with code.when((done.fetch_add(finished.value) + finished.value).equals(tasks)):
                     team.wake(code)
             team.wait(code, done, tasks, bed)
+
+
+def working(
+    target: Target, count: int, steps: object, threads: object, acquire: object, release: object
+) -> Step:
+    """What each thread runs. `steps` holds the addresses of their records."""
+    arguments = {"count": count, "steps": steps, "threads": threads}
+    return Step(_work, arguments | {"acquire": acquire, "release": release}, target, 0)
 
 
 class _Helpers:
@@ -167,12 +175,11 @@ class BoundSteps:
     def _program(self, records: Sequence[int]) -> tuple[Any, int, int]:
         """The function that runs these, its record, and how many words a run of it needs."""
         threads, table = len(self._scratch), np.array(records, np.int64)
-        arguments = {"count": len(table), "steps": table, "threads": threads} | {
-            name: ctypes.cast(function, ctypes.c_void_p).value
-            for name, function in (("acquire", _ACQUIRE), ("release", _RELEASE))
-        }
-        step = Step(_work, arguments, self._target, threads)
-        size = (len(table) + 1) * (threads + 1) * _APART
+        locking = (
+            ctypes.cast(function, ctypes.c_void_p).value for function in (_ACQUIRE, _RELEASE)
+        )
+        step = working(self._target, len(table), table, threads, *locking)
+        size = (len(table) + 1) * (threads + 1) * APART
         return Function(address_of(step)), self._address(step), size
 
     def run(self, held: object = None, tick: Callable[[], object] | None = None) -> None:

@@ -38,7 +38,7 @@ class Epilogue:
         return "by_channel", len(self.by_channel) - 1
 
 
-def _exp(x: Vector, highest: float = 87) -> Vector:
+def exp(x: Vector, highest: float = 87) -> Vector:
     """To about 2e-7 of its value. It levels off outside the range of floats."""
     x = x.at_least(-86).at_most(highest)
     rounded = x * math.log2(math.e) + ROUNDER
@@ -52,17 +52,17 @@ def _exp(x: Vector, highest: float = 87) -> Vector:
 
 
 def _sigmoid(x: Vector) -> Vector:
-    return x.like(1) / (_exp(x * -1) + 1)
+    return x.like(1) / (exp(x * -1) + 1)
 
 
 def _tanh(x: Vector) -> Vector:
-    e = _exp(x * 2)
+    e = exp(x * 2)
     return (x - x * x * x * (1 / 3)).where(x * x < 1e-3, (e - 1) / (e + 1))
 
 
 def _mish(x: Vector) -> Vector:
     # With e = exp(x) and t = e(e + 2): tanh(softplus(x)) = t / (t + 2), which is 1 from x = 20 on.
-    e = _exp(x, 20)
+    e = exp(x, 20)
     t = e * (e + 2)
     return x * (t / (t + 2))
 

@@ -1,4 +1,4 @@
-"""Kernels without weights: pools, copies and local response normalisation."""
+"""Kernels without weights: pools, copies, softmax and local response normalisation."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -7,7 +7,7 @@ import numpy as np
 
 from darkroast.engines.native.arguments import NHWC, Axis, Struct
 from darkroast.engines.native.code import Code, Floats, Int, Vector
-from darkroast.engines.native.kernels.epilogue import Epilogue, Output
+from darkroast.engines.native.kernels.epilogue import Epilogue, Output, exp
 from darkroast.engines.native.kernels.operations import Pool
 from darkroast.engines.native.plan import Plan, View, ceil_div, round_up
 
@@ -103,6 +103,31 @@ def _copy(code: Code, source: NHWC, output: Output, lines: _Lines, zoom: Int, ra
                     value = source.at(line + x, channel).load()
                     (result,) = output.apply([(pixel, value)], channel)
                     target.at(pixel, channel).store_first(result, rest)
+
+
+def softmax(plan: Plan, source: View, epilogue: Epilogue) -> None:
+    _add_step(plan, _softmax, epilogue, source=source)
+
+
+def _softmax(code: Code, source: NHWC, output: Output, lines: _Lines) -> None:
+    def each(
+        pixel: Int, past_the_last: float, change: Callable[[Vector], Vector]
+    ) -> Iterator[tuple[Int, Vector]]:
+        for channel in code.range(source.channels, step=code.lanes):
+            is_real = code.lane_numbers() < (source.channels - channel).to_vector()
+            yield channel, change(source.at(pixel, channel).load()).where(is_real, past_the_last)
+
+    for leftmost, _, _ in lines.rows(code, source):
+        for pixel in code.range(leftmost + source.width, start=leftmost):
+            largest, total = code.variable(code.vector(-math.inf)), code.variable(code.vector(0))
+            for _, x in each(pixel, -math.inf, lambda x: x):
+                largest.value = x.at_least(largest.value)
+            top = largest.value.across_lanes(Vector.at_least)
+            for _, x in each(pixel, 0, lambda x: exp(x - top)):  # noqa: B023
+                total.value += x
+            whole = total.value.across_lanes(Vector.__add__)
+            for channel, x in each(pixel, 0, lambda x: exp(x - top)):  # noqa: B023
+                output.store([(pixel, x / whole)], channel)
 
 
 def normalise(

@@ -1,0 +1,99 @@
+"""A network as `net.o` and its header, verified against the source before they are written."""
+
+import math
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from darkroast import files
+from darkroast.engines import native
+from darkroast.engines.native.ahead.linking import compile_object, refuse_uncovered, run_here
+from darkroast.engines.native.ahead.machines import Machine, machine_for
+from darkroast.errors import Error
+from darkroast.network.calibration import feeds_of
+from darkroast.network.export import (
+    Exported,
+    ExportOptions,
+    check_options,
+    declared_shapes,
+    metadata,
+    with_outputs,
+)
+from darkroast.network.int8 import relative_error, with_table
+from darkroast.network.session import Session
+from darkroast.network.verification import (
+    TOLERANCE,
+    MismatchError,
+    largest_error,
+    reference_of,
+    sample_inputs,
+)
+from darkroast.passes.pipelines import for_native, quantised
+from darkroast.passes.structure import prune
+from darkroast.porting.c_header import header
+
+# Two runs of one 8-bit net part ways where a value falls between levels, but by less than each
+# differs from float32.
+_STRAYING = 2
+
+
+def convert_to_object(
+    session: Session,
+    path: files.PathLike,
+    options: ExportOptions,
+    triple: str | None,
+    cpu: str | None,
+) -> tuple[Exported, Machine]:
+    if reason := native.unsupported_reason():
+        raise Error(f"an object is made by the native engine, which cannot run here: {reason}")
+    if options.heads in ("decoded", "nms"):
+        raise Error(
+            f"an object has no --heads {options.heads}",
+            hint="its header has the anchors to decode with",
+        )
+    check_options(session, options)
+    table, shapes = session.options.int8, declared_shapes(session)
+    table = table.made_symmetric() if table and options.symmetric else table
+    machine, prefix = machine_for(triple, cpu, is_int8=bool(table)), _prefix(path)
+    source = prune(with_outputs(session, session.graph, list(shapes), options))
+    graph = for_native(
+        quantised(source, session.weights, table) if table else source, session.weights
+    )
+    refuse_uncovered(graph)
+    content = compile_object(graph, machine, prefix)
+
+    pictures = session.pictures.calibrated_on[:1]
+    feeds = sample_inputs(source, list(source.inputs))
+    feeds |= next(feeds_of(session, session.graph, pictures), {})
+    got = run_here(bytes(content), graph, machine, prefix, feeds)
+    values = reference_of(session).run(source, source.outputs.values(), feeds, plain=True)
+    expected = {name: values[value] for name, value in source.outputs.items()}
+    error = largest_error(expected, got, math.inf if table else TOLERANCE)
+    if table:
+        values = with_table(session, table).run(source, source.outputs.values(), feeds, plain=True)
+        for name, value in source.outputs.items():
+            allowed = _STRAYING * relative_error(values[value], expected[name]) + TOLERANCE
+            if not relative_error(got[name], values[value]) <= allowed:
+                raise MismatchError(
+                    f"the object's output {name} is not the 8-bit net's", hint="nothing was written"
+                )
+
+    title, needs = Path(session.definition.path).name, [machine.target.triple, *machine.needs]
+    text = header(
+        prefix, title, replace(source, heads=session.graph.heads), needs, metadata(session, options)
+    )
+    with files.writing(path) as file:
+        file.write(content)
+    files.write_text(Path(path).with_suffix(".h"), text)
+    return Exported(error, (), [shapes], frozenset()), machine
+
+
+def _prefix(path: files.PathLike) -> str:
+    stem = re.sub(r"\W", "_", Path(path).stem, flags=re.ASCII)
+    if not stem.strip("_") or stem[0].isdigit() or stem in ("pthread", "sem"):
+        raise Error(
+            "has a name that cannot begin the names of C functions",
+            where=path,
+            hint="choose one such as net.o",
+        )
+    return stem
