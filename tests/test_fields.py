@@ -138,7 +138,8 @@ INPUTS = {
     "info": [1, 3],
 }
 READ_IN_BATCHES = ("Data", "DummyData", "HDF5Data", "ImageData")
-# The layers that take these are refused as a whole, or are the user's own code.
+# The layers that take these are refused as a whole, are the user's own code, or have tests of
+# their own for each field.
 NOT_OURS_TO_READ = {
     "annotated_data_param",
     "detection_evaluate_param",
@@ -147,12 +148,18 @@ NOT_OURS_TO_READ = {
     "python_param",
     "video_data_param",
     "window_data_param",
+    "yolo_detection_output_param",
+    "yolov3_detection_output_param",
 }
 # What the sample cannot show, in Caffe either.
 IDLE_IN_THE_SAMPLE = {
     "batch_norm_param.use_weight_bias",  # false is plain BatchNorm
     "transform_param.resize_param.resize_mode",  # there is no size to resize to
     "transform_param.resize_param.interp_mode",
+    *(
+        f"transform_param.resize_param.{x}"
+        for x in ("pad_mode", "pad_value", "height_scale", "width_scale")
+    ),
     "transform_param.force_color",  # the sample's pictures are in colour
     "transform_param.force_gray",  # ImageData has is_color instead
 }
@@ -260,7 +267,7 @@ def test_no_field_of_a_solver_is_ignored():
         'net: "net.prototxt" lr_policy: "multistep" solver_mode: GPU test_iter: 1 test_interval: 3'
     )
     solver = text_format.Parse(f"{text} rampup_interval: 5", message_class("SolverParameter")())
-    read_by_the_run = {"random_seed", "snapshot_diff"}
+    read_by_the_run = {"random_seed", "snapshot_diff", "plateau_winsize", "show_per_class_result"}
     overruled_by_rampup = {"warmup_iter", "warmup_start_lr"}
     assert set(ignored(solver, describe)) == read_by_the_run | overruled_by_rampup
 
@@ -364,7 +371,7 @@ def names_reached(function, seen):
 
 @pytest.mark.parametrize("program", [caffe, darknet])
 def test_every_flag_of_a_stand_in_is_read(program):
-    always_so = {"dont_show", "logtostderr", "alsologtostderr"}
+    always_so = {"dont_show", "logtostderr", "alsologtostderr", "check_label"}
     for name, verb in program._VERBS.items():
         on_the_cpu = {"i", "nogpu"} if name in ("partial", "detector calc_anchors") else set()
         assert set(verb.flags) - names_reached(verb.run, set()) <= always_so | on_the_cpu, name

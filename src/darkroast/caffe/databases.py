@@ -119,12 +119,15 @@ class Database:
         self.length: int | None = None  # known once the end has been seen
         self._chunk: list[Record] = []
         self._start = 0
+        self._before: list[Record] = []  # for a thread that is a little behind the others
 
     def __getitem__(self, position: int) -> Record:
         while True:
             position = position % self.length if self.length else position
+            if 0 < self._start - position <= len(self._before):
+                return self._before[position - self._start]
             if position < self._start:
-                self._chunk, self._start = [], 0
+                self._before, self._chunk, self._start = [], [], 0
             if position < self._start + len(self._chunk):
                 return self._chunk[position - self._start]
             self._advance()
@@ -140,6 +143,7 @@ class Database:
         with _one_at_a_time:
             chunk = _chunk(self._open, self._place, after)
         if chunk:
+            self._before = self._chunk
             self._chunk, self._start = chunk, self._start + len(self._chunk)
         elif self._chunk:
             self.length = self._start + len(self._chunk)

@@ -6,21 +6,27 @@ from typing import Any
 
 from darkroast import files
 from darkroast.caffe import fields, text, weights_file
+from darkroast.caffe.annotated import AnnotatedSource
 from darkroast.caffe.layers.context import PrototxtBuilder
 from darkroast.caffe.layers.regions import is_python_proposal
 from darkroast.caffe.python_layers import HostFunction, PythonFunction, PythonSource
 from darkroast.caffe.records import Transform
 from darkroast.caffe.schema import Message, enum_name, given, message_class
-from darkroast.caffe.sources import SOURCES, DataSource
+from darkroast.caffe.source_types import SOURCES
+from darkroast.caffe.sources import DataSource
 from darkroast.caffe.upgrade import upgrade
 from darkroast.caffe.wiring import Wiring, known_types
+from darkroast.data.dataset import Dataset
 from darkroast.errors import Error, Place, warn
 from darkroast.graph.core import Array, Graph, Layer
 from darkroast.graph.dims import Shape
 from darkroast.graph.weights import Weights
 from darkroast.images.fitting import Preparation
 
-_SELECTING = ("DetectionOutput", "Proposal", "Python", "ArgMax", "ROIPooling", "PSROIPooling")
+_SELECTING = (
+    *("DetectionOutput", "YoloDetectionOutput", "Yolov3DetectionOutput"),
+    *("Proposal", "Python", "ArgMax", "ROIPooling", "PSROIPooling"),
+)
 _ROLES = {"Softmax": "softmax", "SoftmaxWithLoss": "softmax_loss"} | dict.fromkeys(
     _SELECTING, "selection"
 )
@@ -80,6 +86,7 @@ class CaffeDefinition:
     format = "caffe"
     weights_suffixes: tuple[str, ...] = (".caffemodel", ".h5")
     dialect = None
+    ap_version: str | None = None  # a solver's, if it scores this net as a detector
 
     def __init__(
         self,
@@ -90,13 +97,14 @@ class CaffeDefinition:
         input_shapes: Mapping[str | None, tuple[int, ...]] | None = None,
         trained: Sequence[Layer] = (),
         must_read: bool = False,
+        dataset: Dataset | None = None,
         replacement: Callable[[Message], HostFunction | None] = lambda layer: None,
     ) -> None:
         """`input_shapes` replaces declared shapes; the key None means the first input's.
 
         A test net uses the blobs of the `trained` layers. Unless the net `must_read` its data
         layers, one whose records are missing becomes a plain input. `replacement` may give code
-        to run in a layer's place.
+        to run in a layer's place. AnnotatedData reads a `dataset` in place of its database.
         """
         self.path, self.message, self.state = net.path, net.message, state
         self._opened_with = net.locations, state, allow_python, input_shapes
@@ -109,7 +117,7 @@ class CaffeDefinition:
             )
         self.layers, self.locations = [layer for layer, _ in kept], [place for _, place in kept]
         self._trained = {layer.name: layer for layer in trained}
-        self._must_read = must_read
+        self._must_read, self._dataset = must_read, dataset
         self._notices: list[tuple[str, Place]] = []
         self._preset: Collection[str] = ()
         self._functions: dict[int, HostFunction] = {}
@@ -133,6 +141,17 @@ class CaffeDefinition:
         fields.refuse_unknown_blocks(layer, place)
         if SOURCES.get(layer.type) is not DataSource:  # reading its records is refused as a whole
             self._idle += [(n, place) for n in fields.check(layer, f"layer {layer.name}", place)]
+        if layer.type != "AnnotatedData":
+            idle = filter(
+                layer.transform_param.HasField, ("distort_param", "expand_param", "emit_constraint")
+            )
+            self._idle += [
+                (
+                    f"layer {layer.name} sets transform_param.{x}, which only AnnotatedData uses",
+                    place,
+                )
+                for x in idle
+            ]
 
     def _is_included(self, layer: Message, place: Place) -> bool:
         if layer.include and layer.exclude:
@@ -183,6 +202,10 @@ class CaffeDefinition:
         else:
             source = SOURCES.get(kind, PythonSource)(layer, place, training=training)
             self.sources.append(source)
+            if self._dataset and isinstance(source, AnnotatedSource):
+                source.use_samples(
+                    self._dataset.splits["train"], has_boxes=self._dataset.is_detection
+                )
             declared = (
                 source.shapes()
                 if self._must_read
@@ -303,4 +326,4 @@ def _source_shapes(source: DataSource, wanted: tuple[int, ...] | None) -> list[t
     if wanted is None:
         return shapes
     batch = wanted[0] if len(wanted) == len(shapes[0]) else 1
-    return [(batch, *shape[1:]) for shape in shapes]
+    return [(batch, *s[1:]) if top in source.by_row else s for top, s in zip(source.tops, shapes)]

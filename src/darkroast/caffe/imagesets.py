@@ -5,9 +5,10 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,12 +16,13 @@ from darkroast import files
 from darkroast.caffe.blobs import fill_blob, parse_binary
 from darkroast.caffe.databases import Database, Record
 from darkroast.caffe.records import datum_planes, read_image_list, read_planes
-from darkroast.caffe.schema import message_class
+from darkroast.caffe.schema import Message, message_class
 from darkroast.errors import Error, one_of, require
 from darkroast.graph.core import Array
 from darkroast.graph.dims import describe
 from darkroast.images.reading import to_image
 
+Entry = TypeVar("Entry")
 _RECORDS_AT_ONCE = 1000
 
 
@@ -36,59 +38,74 @@ class ImagesetOptions:
 
 def convert_imageset(root: str, listing: str, target: str, options: ImagesetOptions) -> int:
     """Write a database, whole or not at all, and return the count of its records."""
+    entries = [entry[:2] for entry in read_image_list(listing)]
+    datums = _datums(root, in_order(entries, options), options)
+    write_database(target, ((key, datum.SerializeToString()) for key, datum in datums), options)
+    return len(entries)
+
+
+def in_order(entries: list[Entry], options: ImagesetOptions) -> list[Entry]:
+    order = np.random.default_rng().permutation(len(entries))
+    return [entries[index] for index in order] if options.shuffle else entries
+
+
+def write_database(target: str, records: Iterator[Record], options: ImagesetOptions) -> None:
     write = {"lmdb": _write_lmdb, "leveldb": _write_leveldb}[
         one_of("backend", options.backend, ("lmdb", "leveldb"))
     ]
     if os.path.exists(target):
         raise Error("exists already", where=target, hint="delete it, or choose another name")
-    entries = read_image_list(listing)
-    order = (
-        np.random.default_rng().permutation(len(entries))
-        if options.shuffle
-        else range(len(entries))
-    )
     scratch = tempfile.mkdtemp(
         ".part", f".{Path(target).name}.", files.make_folder(Path(target).parent)
     )
     try:
-        write(
-            os.path.join(scratch, "database"),
-            _records(root, [entries[index][:2] for index in order], options),
-        )
+        write(os.path.join(scratch, "database"), records)
         os.rename(os.path.join(scratch, "database"), target)
     finally:
         shutil.rmtree(scratch)
-    return len(entries)
 
 
-def _records(
+def under(root: str, name: str) -> str:
+    return (
+        root + name if os.path.exists(root + name) else os.path.join(root, name.replace("\\", "/"))
+    )
+
+
+def _datums(
     root: str, entries: Iterable[tuple[str, int]], options: ImagesetOptions
-) -> Iterator[Record]:
-    first: tuple[int, ...] = ()
+) -> Iterator[tuple[bytes, Message]]:
+    make = DatumMaker(options)
     for index, (name, label) in enumerate(entries):
-        path = (
-            root + name
-            if os.path.exists(root + name)
-            else os.path.join(root, name.replace("\\", "/"))
-        )
-        planes = read_planes(path, 1 if options.gray else 3, options.size)
-        if options.check_size and planes.shape != (first := first or planes.shape):
+        yield key_of(index, name), make(under(root, name), label, options.size)
+
+
+def key_of(index: int, name: str) -> bytes:
+    return f"{index:08}_{name}".encode()
+
+
+class DatumMaker:
+    def __init__(self, options: ImagesetOptions, *, states_size: bool = False) -> None:
+        """With `states_size`, an encoded picture's Datum has its size too."""
+        self._options, self._states_size = options, states_size
+        self._first: tuple[int, ...] = ()
+
+    def __call__(self, path: str, label: int, size: tuple[int, int]) -> Message:
+        options = replace(self._options, size=size)
+        planes = read_planes(path, 1 if options.gray else 3, size)
+        self._first = self._first or planes.shape
+        if options.check_size and planes.shape != self._first:
             raise Error(
-                f"is {describe(planes.shape)}, but the first picture is {describe(first)}",
+                f"is {describe(planes.shape)}, but the first picture is {describe(self._first)}",
                 where=path,
                 hint="resize them",
             )
-        if options.encoding is None:
-            content = {
-                "channels": planes.shape[0],
-                "height": planes.shape[1],
-                "width": planes.shape[2],
-                "data": planes.tobytes(),
-            }
-        else:
-            content = {"data": _encoded(path, planes, options)}
-        datum = message_class("Datum")(label=label, encoded=options.encoding is not None, **content)
-        yield f"{index:08}_{name}".encode(), datum.SerializeToString()
+        is_encoded, shape = (
+            options.encoding is not None,
+            dict(zip(("channels", "height", "width"), planes.shape)),
+        )
+        data = _encoded(path, planes, options) if is_encoded else planes.tobytes()
+        stated = shape if self._states_size or not is_encoded else {}
+        return message_class("Datum")(label=label, encoded=is_encoded, data=data, **stated)
 
 
 def _encoded(path: str, planes: Array, options: ImagesetOptions) -> bytes:

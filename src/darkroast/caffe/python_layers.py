@@ -158,7 +158,7 @@ class PythonFunction:
 class PythonSource(DataSource):
     """A Python layer without bottoms. It keeps its own position, which a snapshot cannot hold."""
 
-    prefetches = False
+    workers = 0
 
     def __init__(self, layer: Message, place: Place, *, training: bool) -> None:
         super().__init__(layer, place, training=training)

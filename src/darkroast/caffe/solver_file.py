@@ -1,6 +1,7 @@
 """A `solver.prototxt`, read into the settings that every format shares."""
 
 import os
+from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,12 +11,18 @@ from darkroast.caffe import fields, text
 from darkroast.caffe.definition import NetState, NetText
 from darkroast.caffe.schema import Message, enum_name, message_class
 from darkroast.errors import Error, Place, suggest, warn
-from darkroast.solver.schedules import Schedule
+from darkroast.solver.schedules import Plateau, Schedule
 from darkroast.solver.settings import Settings
 
 _BUILT_IN = ("SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam")
 _POLICIES = {"fixed": "constant", "multistep": "milestones"} | {
-    name: name for name in ("step", "exp", "inv", "poly", "sigmoid")
+    name: name for name in ("step", "exp", "inv", "poly", "sigmoid", "plateau")
+}
+_CHOICES = {
+    "lr_policy": tuple(_POLICIES),
+    "regularization_type": ("L2", "L1"),
+    "eval_type": ("classification", "detection"),
+    "ap_version": ("11point", "MaxIntegral", "Integral"),
 }
 _TRAINING_NET_FIELDS = ("net", "net_param", "train_net", "train_net_param")
 
@@ -79,7 +86,7 @@ class SolverFile:
                     field,
                     f"set {field}",
                 )
-        for field, known in ("lr_policy", _POLICIES), ("regularization_type", ("L2", "L1")):
+        for field, known in _CHOICES.items():
             if (value := getattr(s, field)) not in known:
                 raise self._error(
                     f"has the unknown {field} {value!r}", field, suggest(value, known)
@@ -129,6 +136,11 @@ class SolverFile:
             warmup_from=s.rampup_lr if s.rampup_interval else s.warmup_start_lr,
             warmup_power=2 if s.rampup_interval else 1,
             least=s.min_lr,
+            plateau=Plateau(
+                tuple(s.plateau_winsize), deque(maxlen=s.average_loss), steps=steps_taken
+            )
+            if s.lr_policy == "plateau"
+            else None,
         )
 
     @property
@@ -156,6 +168,10 @@ class SolverFile:
             self.message.HasField("solver_mode") and enum_name(self.message, "solver_mode") == "GPU"
         )
         return self.message.device_id if asks else None
+
+    @property
+    def ap_version(self) -> str | None:
+        return str(self.message.ap_version) if self.message.eval_type == "detection" else None
 
     @property
     def uses_hdf5(self) -> bool:

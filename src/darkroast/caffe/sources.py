@@ -5,7 +5,7 @@ them.
 import os
 import threading
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 
@@ -20,7 +20,7 @@ from darkroast.caffe.schema import Message
 from darkroast.caffe.weights_file import open_hdf5
 from darkroast.data.shard import Shard
 from darkroast.errors import Error, Place, some, warn
-from darkroast.graph.core import Array, LabelRange
+from darkroast.graph.core import Array, Range
 from darkroast.graph.dims import describe
 
 _MOST_UNREADABLE = 100  # in a row; more means that the disk has gone
@@ -38,7 +38,7 @@ class DataSource:
     """A data layer whose records cannot be read here, and the base of those whose can."""
 
     options_field = "data_param"
-    prefetches = True
+    workers = 1  # the threads that read ahead
 
     def __init__(self, layer: Message, place: Place, *, training: bool) -> None:
         self.layer, self.place, self.tops = layer, place, layer.top
@@ -46,6 +46,11 @@ class DataSource:
         self.transform = Transform(layer.transform_param, place, training=training)
         self.shard = Shard()
         self._salt = zlib.crc32(f"{layer.name} {training}".encode())
+
+    @property
+    def by_row(self) -> Sequence[str]:
+        """The tops that have a row for each record."""
+        return list(self.tops)
 
     @property
     def batch_size(self) -> int:
@@ -69,7 +74,7 @@ class DataSource:
             hint="feed its tops yourself, or use a Data, ImageData or HDF5Data layer",
         )
 
-    def batch(self, index: int, ranges: Mapping[str, LabelRange]) -> dict[str, Array]:
+    def batch(self, index: int, ranges: Mapping[str, Range]) -> dict[str, Array]:
         arrays, origins = self.read(index)
         tops = dict(zip(self.layer.top, arrays))
         for name in tops.keys() & ranges.keys():
@@ -123,10 +128,14 @@ class DatabaseSource(DataSource):
     def _database(self) -> Database:
         return Database(self.path(self.options.source))
 
-    def _record(self, position: int) -> tuple[Array, int, str]:
+    def stored(self, position: int) -> tuple[bytes, str]:
+        """A record, and where it is."""
         with _in_database:
             key, value = self._database[position]
-        origin = f"{self._database.path}, record {key.decode(errors='replace')}"
+        return value, f"{self._database.path}, record {key.decode(errors='replace')}"
+
+    def _record(self, position: int) -> tuple[Array, int, str]:
+        value, origin = self.stored(position)
         datum = parse_binary(value, "Datum", origin, "a Datum")
         return datum_planes(datum, self.transform.channels, origin), datum.label, origin
 
@@ -158,26 +167,30 @@ class ImageSource(DataSource):
         )
         return read_image_list(self.path(self.options.source))
 
-    def _planes(self, name: str, listed: Place) -> Array:
+    def planes(self, name: str, listed: Place, *, is_grey: bool = False) -> Array:
         options = self.options
         path = files.locate(options.root_folder + name, listed.file)
         size = options.new_width, options.new_height
         try:
-            return read_planes(path, 3 if options.is_color else 1, size)
+            return read_planes(path, 3 if options.is_color and not is_grey else 1, size)
         except Error as error:
             raise Error(f"{path}: {error.message}", where=listed, hint=error.hint) from error
 
     def row_shape(self) -> tuple[int, ...]:
         name, _, listed = self._entries[0]
-        return self.cropped(self._planes(name, listed).shape)
+        return self.cropped(self.planes(name, listed).shape)
 
-    def read(self, index: int) -> tuple[list[Array], list[str]]:
-        count, skip = len(self._entries), self.options.rand_skip
+    def lines(self, index: int, count: int) -> list[int]:
+        """A batch's places in a list of so many."""
+        skip = self.options.rand_skip
         start = int(self.order(min(skip, count))[0]) if skip else 0
-        lines = [
+        return [
             self.order(count, epoch)[line] if self.options.shuffle else line
             for epoch, line in zip(*divmod(self.positions(index) + start, count))
         ]
+
+    def read(self, index: int) -> tuple[list[Array], list[str]]:
+        lines = self.lines(index, len(self._entries))
         pictures, labels, origins = map(list, zip(*map(self._record, lines)))
         batch = self.transform(pictures, origins, self.random(index))
         return [batch, np.array(labels, np.float32)], origins
@@ -188,7 +201,7 @@ class ImageSource(DataSource):
         for skipped in range(min(count, _MOST_UNREADABLE) if self.transform.training else 1):
             name, label, listed = self._entries[(line + skipped) % count]
             try:
-                planes = self._planes(name, listed)
+                planes = self.planes(name, listed)
             except Error as error:
                 errors.append(error)
                 continue
@@ -267,7 +280,7 @@ class HDF5Source(DataSource):
 
 class MemorySource(DataSource):
     options_field = "memory_data_param"
-    prefetches = False
+    workers = 0
     arrays: tuple[Array, Array] | None = None
 
     def shapes(self) -> list[tuple[int, ...]]:
@@ -291,7 +304,7 @@ class MemorySource(DataSource):
 
 class DummySource(DataSource):
     options_field = "dummy_data_param"
-    prefetches = False
+    workers = 0
 
     def _for_each_top(self, field: str) -> list[Message]:
         values, tops = list(getattr(self.options, field)), len(self.layer.top)
@@ -316,14 +329,3 @@ class DummySource(DataSource):
             np.asarray(fill(shape, random), np.float32) for fill, shape in zip(fills, self.shapes())
         ]
         return arrays, [str(self.place)]
-
-
-SOURCES: dict[str, type[DataSource]] = {
-    "Data": DatabaseSource,
-    "ImageData": ImageSource,
-    "HDF5Data": HDF5Source,
-    "MemoryData": MemorySource,
-    "DummyData": DummySource,
-    "WindowData": DataSource,
-    "AnnotatedData": DataSource,
-}

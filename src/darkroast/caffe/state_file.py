@@ -11,6 +11,8 @@ from darkroast.caffe.weights_file import create_hdf5, is_hdf5, open_hdf5, read_d
 from darkroast.errors import Error
 from darkroast.graph.core import Array
 
+_PLATEAU = "minimum_loss", "iter_last_event"
+
 
 @dataclass(frozen=True)
 class SolverState:
@@ -18,6 +20,7 @@ class SolverState:
     learned_net: str  # the path of the weights
     current_step: int
     history: list[Array]
+    plateau: tuple[float, int] | None = None  # the least loss, and the iteration of the last event
 
 
 def read_state(path: files.PathLike) -> SolverState:
@@ -28,7 +31,11 @@ def read_state(path: files.PathLike) -> SolverState:
                 read_dataset(content[f"history/{i}"], path) for i in range(len(content["history"]))
             ]
             iteration, step = (int(np.ravel(content[key])[0]) for key in ("iter", "current_step"))
-            return SolverState(iteration, name, step, history)
+            plateau = None
+            if "minimum_loss" in content:
+                least, event = (np.ravel(content[key])[0] for key in _PLATEAU)
+                plateau = float(least), int(event)
+            return SolverState(iteration, name, step, history, plateau)
     state = read_binary(path, "SolverState", "a solverstate")
     if not state.HasField("iter") or not isinstance(state.learned_net, str):
         raise Error(
@@ -41,13 +48,17 @@ def read_state(path: files.PathLike) -> SolverState:
         state.learned_net,
         state.current_step,
         [to_array(b, path) for b in state.history],
+        (state.minimum_loss, state.iter_last_event) if state.HasField("minimum_loss") else None,
     )
 
 
 def write_state(path: files.PathLike, state: SolverState, *, hdf5: bool) -> None:
     if not hdf5:
         message = message_class("SolverState")(
-            iter=state.iteration, learned_net=state.learned_net, current_step=state.current_step
+            iter=state.iteration,
+            learned_net=state.learned_net,
+            current_step=state.current_step,
+            **dict(zip(_PLATEAU, state.plateau or ())),
         )
         for array in state.history:
             fill_blob(message.history.add(), array)
@@ -57,6 +68,8 @@ def write_state(path: files.PathLike, state: SolverState, *, hdf5: bool) -> None
     with create_hdf5(path) as content:
         content["iter"] = np.array([state.iteration], np.int32)
         content["current_step"] = np.array([state.current_step], np.int32)
+        for key, value, dtype in zip(_PLATEAU, state.plateau or (), (np.float32, np.int32)):
+            content[key] = np.array([value], dtype)
         # Caffe reads a C string, so its terminator has to be in the file.
         name = state.learned_net.encode()
         content["learned_net"] = np.array(name, f"S{len(name) + 1}")

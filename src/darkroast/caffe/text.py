@@ -135,3 +135,16 @@ def _explained(error: Exception, path: str) -> Error:
             f"{match[2][:80]} is not a {match[1]}", where=place, hint=suggest(match[2], known)
         )
     return Error(problem[:300], where=place, hint="correct the prototxt here or just before")
+
+
+def net_text(net: Message) -> str:
+    """As a prototxt, without any weights."""
+    bare = message_class("NetParameter")(
+        name=net.name, **({"force_backward": True} if net.force_backward else {})
+    )
+    if net.HasField("state"):
+        bare.state.MergeFromString(net.state.SerializeToString())
+    for layer in net.layer:
+        bare.layer.add().MergeFromString(layer.SerializeToString())
+        bare.layer[-1].ClearField("blobs")
+    return str(text_format.MessageToString(bare, as_utf8=True))

@@ -9,7 +9,7 @@ from darkroast.caffe.layers.context import READERS, LayerType, PrototxtBuilder
 from darkroast.caffe.layers.regions import is_python_proposal
 from darkroast.caffe.python_layers import HostFunction
 from darkroast.caffe.schema import Message
-from darkroast.caffe.sources import SOURCES
+from darkroast.caffe.source_types import SOURCES
 from darkroast.errors import Error, Place, suggest
 from darkroast.graph import emit
 from darkroast.graph.builder import Value
@@ -19,10 +19,6 @@ from darkroast.graph.dims import Shape, all_fixed
 _SHARES_MEMORY = ("Split", "Flatten", "Reshape")
 _NOT_IMPLEMENTED = {
     "HDF5Output": "read the blobs with forward or darkroast dump instead",
-    "MultiBoxLoss": "SSD nets run here, but do not train; load the deploy prototxt",
-    "DetectionEvaluate": "load the deploy prototxt, and score it with darkroast eval",
-    "YoloDetectionOutput": "remove it to get the raw heads",
-    "Yolov3DetectionOutput": "remove it to get the raw heads",
     **dict.fromkeys(
         ["ConvolutionFixed", "DeconvolutionFixed", "InnerProductFixed", "FixedNeuron"],
         "load the float prototxt; darkroast quantises by itself",
@@ -89,9 +85,9 @@ class Wiring:
             return {"python_param"}
         if layer.type == "Input":
             return {"input_param", "transform_param"}
-        unreadable = {"WindowData": "window_data_param", "AnnotatedData": "annotated_data_param"}
+        more = {"WindowData": "window_data_param", "AnnotatedData": "annotated_data_param"}
         own = SOURCES[layer.type].options_field
-        return {own, unreadable.get(layer.type, own), "transform_param"}
+        return {own, more.get(layer.type, own), "transform_param"}
 
     def finish(self) -> Graph:
         self.net.graph.outputs = {name: self._blobs[name].name for name in sorted(self._unread)}

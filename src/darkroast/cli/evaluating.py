@@ -211,7 +211,7 @@ def _run_test_nets(
     import numpy as np
 
     from darkroast.evaluation.labelled_nets import Examiner
-    from darkroast.evaluation.scores import mean_of_passes, test_passes
+    from darkroast.evaluation.scores import scores_of_passes, test_passes
 
     if iterations is not None and iterations < 1:
         raise Error(f"--iterations is {iterations}, but at least 1 is needed")
@@ -219,7 +219,9 @@ def _run_test_nets(
     examiner = Examiner.of(nets[0][0])
     for index, (session, passes) in enumerate(nets):
         taps = ((examiner.scores, examiner.labels), examiner.note) if examiner and not index else ()
-        scores, loss = mean_of_passes(test_passes(session, iterations or passes, *taps))
+        scores, loss, _ = scores_of_passes(
+            session, test_passes(session, iterations or passes, *taps)
+        )
         results.append({"outputs": scores, "loss": loss, **_accuracies(session, scores)})
         for name, value in scores.items() if not json else ():
             shown = np.array2string(np.asarray(value), precision=6, threshold=20)

@@ -10,12 +10,16 @@ from typer import Option
 
 from darkroast.cli import LATEST, output
 from darkroast.cli.options import (
+    ChannelsOption,
     DefinitionArgument,
     DialectOption,
     JsonFlag,
+    MeanOption,
     PartialFlag,
+    ScaleOption,
     ThreadsOption,
     WeightsArgument,
+    preparation_of,
 )
 from darkroast.cli.overrides import BatchOption, RateOption, SizeOption, checked_rate, size_of
 from darkroast.errors import Error, require_torch, some
@@ -90,6 +94,9 @@ def finetune(
     threads: ThreadsOption = None,
     dialect: DialectOption = "auto",
     partial: PartialFlag = False,
+    mean: MeanOption = None,
+    scale: ScaleOption = None,
+    channels: ChannelsOption = None,
     json: JsonFlag = False,
 ) -> None:
     """Teach a stock detector or classifier your classes. Ctrl-C saves the run and stops.
@@ -126,6 +133,7 @@ def finetune(
         workers=workers,
         dialect=dialect,
         partial=partial,
+        preparation=preparation_of(mean, scale, channels),
     )
     outcome = run.finetune(order, output.say, watch)
     if outcome.scores is None:
@@ -164,7 +172,8 @@ def _closing_lines(outcome: "Finetuned") -> list[str]:
         words += ["--threshold", f"{scores['best_threshold']:.2g}"]
     join = subprocess.list2cmdline if os.name == "nt" else shlex.join
     score = f"mAP50 = {scores['map']:.3f}" if is_detection else f"top-1 = {scores['top1']:.3f}"
-    absent = [row["name"] for row in scores["classes"] if is_detection and not row["truths"]]
+    rows = scores["classes"] if is_detection else []
+    absent = [row["name"] for row in rows if not row["truths"] and row["ap"] == 0]
     return [
         f"{score} on {len(valid)} validation pictures, after {outcome.iterations} iterations",
         *[f"they hold no {some(absent)}, which counts as 0 in that mean"] * bool(absent),

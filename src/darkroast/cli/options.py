@@ -49,6 +49,13 @@ ThreadsOption: TypeAlias = Annotated[int | None, _flag("The default is every cor
 StagesOption: TypeAlias = Annotated[
     list[str] | None, _flag("A Caffe stage; repeat it for more.", "--stage", "--stages")
 ]
+MeanOption: TypeAlias = Annotated[
+    str | None, _flag("Numbers such as 104,117,123, or a .binaryproto or .npy file.")
+]
+ScaleOption: TypeAlias = Annotated[
+    str | None, _flag("Multiplies the picture after the mean, such as 1/255.")
+]
+ChannelsOption: TypeAlias = Annotated[str | None, _flag("The input's channel order: bgr or rgb.")]
 AllowPythonFlag: TypeAlias = Annotated[
     bool, _flag("Let Caffe's Python layers run their code.", "--allow-python")
 ]
@@ -79,13 +86,9 @@ class Loading:
     phase: Annotated[str, _flag("The Caffe phase: test or train.")] = "test"
     level: Annotated[int, _flag("The Caffe level.")] = 0
     stages: StagesOption = None
-    mean: Annotated[
-        str | None, _flag("Numbers such as 104,117,123, or a .binaryproto or .npy file.")
-    ] = None
-    scale: Annotated[str | None, _flag("Multiplies the picture after the mean, such as 1/255.")] = (
-        None
-    )
-    channels: Annotated[str | None, _flag("The input's channel order: bgr or rgb.")] = None
+    mean: MeanOption = None
+    scale: ScaleOption = None
+    channels: ChannelsOption = None
     letterbox: Annotated[
         bool | None, _flag("Keep a picture's proportions, or not.", "--letterbox/--stretch")
     ] = None
@@ -114,17 +117,11 @@ class Loading:
     def load(self, definition: str, weights: str | None, *, optimize: str = "speed") -> "Network":
         from darkroast.network.loading import load
 
-        mean = (
-            self.mean
-            if self.mean is None or os.path.exists(self.mean) or re.search(r"[a-df-z]", self.mean)
-            else numbers(self.mean, "--mean")
-        )
         parsed: dict[str, Any] = {
             "optimize": self.optimize or optimize,
             "input_shape": self._input_shapes(),
             "stages": split_commas(self.stages),
-            "mean": mean,
-            "scale": None if self.scale is None else numbers(self.scale, "--scale", count=1)[0],
+            **preparation_of(self.mean, self.scale, self.channels),
         }
         network = load(definition, weights, **(self._given() | parsed))
         if self.int8:
@@ -140,6 +137,17 @@ class Loading:
     def _input_shapes(self) -> dict[str | None, list[int]] | None:
         entries = [text.rpartition("=") for text in self.input_shape or ()]
         return {name or None: shape_of(text, "--input-shape") for name, _, text in entries} or None
+
+
+def preparation_of(mean: str | None, scale: str | None, channels: str | None) -> dict[str, Any]:
+    """`load`'s options, for those of these flags that were given."""
+    is_file = mean is None or os.path.exists(mean) or re.search(r"[a-df-z]", mean)
+    parsed = {
+        "mean": mean if is_file else numbers(str(mean), "--mean"),
+        "scale": None if scale is None else numbers(scale, "--scale", count=1)[0],
+        "channels": channels,
+    }
+    return {name: value for name, value in parsed.items() if value is not None}
 
 
 def note_unused(reason: str, **given: object) -> None:

@@ -1,7 +1,7 @@
 """A labelled dataset, as training, scoring and checking see it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from PIL import Image
@@ -52,3 +52,13 @@ class Dataset:
                 )
             )
         return contact_sheet(tiles, _SHEET_COLUMNS, _SHEET_SIDE) if tiles else None
+
+
+def with_background(dataset: Dataset) -> Dataset:
+    """As an SSD numbers the classes: from 1."""
+    step = np.array([0, 0, 0, 0, 1, 0], np.float32)
+    splits = {
+        split: [replace(sample, boxes=sample.boxes + step) for sample in samples]
+        for split, samples in dataset.splits.items()
+    }
+    return replace(dataset, splits=splits, names=["background", *dataset.names])

@@ -18,6 +18,7 @@ class Protocol:
     points: int = 0  # the recalls that AP averages over; 0 for the whole area
     clips: bool = False  # detections end at the picture's edge
     averages_absent: bool = True  # a class without objects counts, as 0
+    background: int | None = None  # an SSD's class that is none
 
     @property
     def is_voc(self) -> bool:

@@ -123,9 +123,9 @@ def average_precisions(rankings: Sequence[Ranking], protocol: Protocol) -> list[
     """NaN for a class that the protocol leaves out."""
     return [
         ranking.average_precision(protocol)
-        if ranking.truths or protocol.averages_absent
+        if ranking.truths or (protocol.averages_absent and label != protocol.background)
         else math.nan
-        for ranking in rankings
+        for label, ranking in enumerate(rankings)
     ]
 
 

@@ -63,7 +63,7 @@ class Examiner:
         """None if every record had the label that is ignored."""
         session, batch_size = self.session, len(self._rows[0][0])
         answers = Answers(*map(np.concatenate, zip(*self._rows)))
-        (kept,) = np.nonzero(answers.labels != session.graph.labels[self.label_top].ignored)
+        kept = np.flatnonzero(answers.labels != session.graph.labels[self.label_top].ignored)
         sources = (s for s in session.definition.sources if isinstance(s, DataSource))
         source = next(source for source in sources if self.label_top in source.tops)
         read = lru_cache(maxsize=2)(source.read)

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from darkroast.data.dataset import Dataset
 from darkroast.data.samples import Sample
 from darkroast.detection.boxes import from_corners, to_corners
 from darkroast.detection.listing import darknet_turns
@@ -28,6 +29,7 @@ from darkroast.detection.scoring import (
     rankings_of,
 )
 from darkroast.errors import one_of, warn
+from darkroast.evaluation.marked_detections import class_scores
 from darkroast.graph.core import Array
 from darkroast.network import pictures
 from darkroast.network.selection import box_heads
@@ -122,6 +124,7 @@ def run_detector(
 ) -> Pooled:
     """All that AP needs, and all that passes `threshold`, for matching at `overlap` or above."""
     floor = min(protocol.floor, threshold)
+    protocol = replace(protocol, background=pictures.background_class(session))
     images = eval_images(
         session, samples, floor, clip=protocol.clips, with_turns=with_turns, track=track
     )
@@ -157,6 +160,16 @@ def score_classifier(
     return {"top1": float((ranks < 1).mean()), "top5": float((ranks < 5).mean())}
 
 
+def score_dataset(session: Session, dataset: Dataset) -> dict[str, float]:
+    """On its validation pictures. The first score is the one to pick weights by."""
+    samples = dataset.splits["valid"]
+    return (
+        {"map": score_detector(session, samples).map}
+        if dataset.is_detection
+        else score_classifier(session, samples)
+    )
+
+
 def test_passes(
     session: Session, count: int, taps: Sequence[str] = (), note: Callable[..., None] | None = None
 ) -> Iterator[tuple[dict[str, Array], float]]:
@@ -174,7 +187,35 @@ def test_passes(
         yield {name: values[value] for name, value in graph.outputs.items()}, loss
 
 
-def mean_of_passes(
+ClassScores: TypeAlias = dict[str, dict[int, float | None]]  # by output
+
+
+def scores_of_passes(
+    session: Session, passes: Iterable[tuple[dict[str, Array], float]]
+) -> tuple[dict[str, Any], float, ClassScores]:
+    """Each output's mean, or for a detector's test its mAP; the mean loss; and the classes' APs."""
+    version = getattr(session.definition, "ap_version", None)
+    marks = [layer for layer in session.graph.layers if layer.type == "DetectionEvaluate"]
+    names = (
+        list(session.graph.outputs) if version else [port.name for x in marks for port in x.outputs]
+    )
+    tables: dict[str, list[Array]] = {name: [] for name in names if name in session.graph.outputs}
+
+    def others() -> Iterator[tuple[dict[str, Array], float]]:
+        for outputs, loss in passes:
+            for name, own in tables.items():
+                own.append(outputs[name])
+            yield {name: array for name, array in outputs.items() if name not in tables}, loss
+
+    means, loss = _mean_of_passes(others())
+    by_class = {
+        name: class_scores(name, own, version or "Integral") for name, own in tables.items()
+    }
+    means |= {name: mean_of(ap or 0 for ap in aps.values()) for name, aps in by_class.items()}
+    return means, loss, by_class
+
+
+def _mean_of_passes(
     passes: Iterable[tuple[dict[str, Array], float]],
 ) -> tuple[dict[str, Any], float]:
     """Each output's mean, as a float where it is one number, and the mean loss."""

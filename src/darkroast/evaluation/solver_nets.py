@@ -28,6 +28,7 @@ def open_test_nets(
         definition = CaffeDefinition(
             choice.net, choice.state, allow_python=allow_python, must_read=True
         )
+        definition.ap_version = solver.ap_version
         session = Session(definition, Weights(), checked(EngineOptions(**options)))
         session.load_weights([weights])
         if names and (examiner := Examiner.of(session)):

@@ -7,12 +7,13 @@ from dataclasses import replace
 from darkroast import files
 from darkroast.darknet.definition import INPUT, DarknetDefinition
 from darkroast.darknet.text import Section
+from darkroast.data.dataset import Dataset
 from darkroast.engines import EngineOptions
 from darkroast.errors import Error
 from darkroast.finetuning.budget import Budget
 from darkroast.finetuning.darknet_weights import class_layers, move_weights
 from darkroast.finetuning.folder import RunFiles
-from darkroast.finetuning.recipe import Task, finds_objects
+from darkroast.finetuning.recipe import WARMUP, Task, finds_objects
 from darkroast.graph.core import Graph
 from darkroast.graph.heads import YoloHead
 from darkroast.graph.weights import Weights
@@ -24,7 +25,6 @@ from darkroast.projects.derive import Change, applied, class_changes, setting, s
 from darkroast.solver.schedules import Schedule
 from darkroast.training.request import Request
 
-_WARMUP = 50
 _FEW_ITERATIONS = 150  # below which only the late layers are worth their time
 _MOSAIC_EPOCHS = 40  # before which a run has not learnt enough to overfit
 _HEAD_RATE = 3  # times the other layers'
@@ -61,6 +61,9 @@ class DarknetStock:
 
     def _read(self, text: str) -> DarknetDefinition:
         return DarknetDefinition(text, self._definition.path, self._definition.dialect)
+
+    def numbered(self, dataset: Dataset) -> Dataset:
+        return dataset
 
     def prepare(self, task: Task, budget: Budget, folder: RunFiles) -> str:
         if self.has_head and task.dataset.is_detection:
@@ -189,7 +192,7 @@ def _solver_keys(
         B2=0.99,  # forgets the first, large gradients within a short run
         decay=0,  # under Adam it would drive every weight with a small gradient to zero
         learning_rate=f"{rate:g}",
-        burn_in=_WARMUP,
+        burn_in=WARMUP,
         power=1,
         max_batches=iterations,
         ema_alpha=f"{1 - 1 / min(max(iterations / 15, 2), 1000):.4g}",

@@ -5,14 +5,13 @@ from collections.abc import Collection
 import numpy as np
 
 from darkroast.errors import Error
-from darkroast.finetuning.recipe import Task
+from darkroast.finetuning.recipe import NEW_ROW_SCALE, Task
 from darkroast.graph.core import Array, Graph, Layer
 from darkroast.graph.heads import BoxHead, GridHead, YoloHead
 from darkroast.graph.weights import Weights
 from darkroast.network.pictures import box_heads
 from darkroast.network.session import Session
 
-_NEW_SCALE = 0.1  # of a new row's random weights, so that it starts out saying little
 _RARE_OBJECT = -4.5  # a new objectness's bias: nearly every cell is background
 
 
@@ -48,7 +47,7 @@ def move_weights(stock: Session, fresh: Collection[str], target: Session, task: 
             if role == "bias":
                 rows = biases.copy()
             elif role == "weights":
-                rows *= _NEW_SCALE
+                rows *= NEW_ROW_SCALE
             rows[kept] = stock.weights[key][sources[kept]]
             target.weights[key] = rows
 

@@ -16,6 +16,8 @@ from darkroast.images.fitting import Size
 from darkroast.network.network import Network
 from darkroast.network.session import Session
 
+WARMUP = 50  # iterations
+NEW_ROW_SCALE = 0.1  # of a new class's random weights, so that it starts out saying little
 _SMALL_OBJECT = 24  # input pixels that the smallest tenth of the objects should span
 _LARGE_OBJECT = 1 / 3  # of its picture's side
 _LEAST_SIDE, _MOST_SIDE = 256, {"cpu": 512, "gpu": 832}

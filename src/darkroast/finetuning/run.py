@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +54,7 @@ class Order:
     workers: int | None = None
     dialect: str = "auto"
     partial: bool = False
+    preparation: dict[str, Any] = field(default_factory=dict)  # `load`'s options for pictures
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,11 @@ def finetune(order: Order, say: Callable[[str], None], watch: Watch) -> Finetune
     device = find_device(order.device or best_device())
     use_threads(order.threads)
     stock = open_stock(
-        order.definition, order.weights, dialect=order.dialect, partial=order.partial, seed=0
+        order.definition,
+        order.weights,
+        dialect=order.dialect,
+        partial=order.partial,
+        preparation=order.preparation,
     )
     data = read_data_file(order.data)
     dataset = _read(data, stock, order.out)
@@ -86,7 +91,11 @@ def finetune(order: Order, say: Callable[[str], None], watch: Watch) -> Finetune
         say(dataset.summary)
         task = Task(dataset, _known_classes(order, stock, dataset), order.choices, device, seed)
         budget = order.budget or Budget.usual(len(dataset.splits["train"]), task.batch)
-        state = RunState(seed, _asked(order.choices), _digest(dataset), budget, Progress())
+        asked = _asked(order.choices) | order.preparation
+        state, dataset = (
+            RunState(seed, asked, _digest(dataset), budget, Progress()),
+            stock.numbered(dataset),
+        )
         if earlier:
             state = _resumed(earlier, state, order, folder)
         else:
@@ -132,8 +141,8 @@ def finetune(order: Order, say: Callable[[str], None], watch: Watch) -> Finetune
             say(f"keeping {fitting.choose_weights()}")
         folder.clear_results(inputs)
         pace.horizon = solver.iteration
-        stock.finish(run.job.session, fitting.schedule(), folder)
-        explained = write_report(folder.report, run.job.session, dataset, title=folder.weights.name)
+        stock.finish(trained := run.job.scored_session(), fitting.schedule(), folder)
+        explained = write_report(folder.report, trained, dataset, title=folder.weights.name)
         state.progress.seconds = pace.seconds()
         return Finetuned(folder, dataset, solver.iteration, state.progress, explained.summary())
 

@@ -2,10 +2,11 @@
 
 import os
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from darkroast import files, zoo
 from darkroast.darknet.definition import looks_like_cfg
+from darkroast.data.dataset import Dataset
 from darkroast.data.names import checked_names, read_names
 from darkroast.errors import Error
 from darkroast.finetuning.budget import Budget
@@ -23,6 +24,9 @@ class Stock(Protocol):
     suffixes: tuple[str, str]  # of a definition and of its weights
     has_head: bool  # whether the weights reach the layers that give the classes
 
+    def numbered(self, dataset: Dataset) -> Dataset:
+        """With its classes as the trained net will number them."""
+
     def prepare(self, task: Task, budget: Budget, folder: RunFiles) -> str:
         """Write the definition and the weights to train from. Return the recipe, in a line."""
 
@@ -33,15 +37,17 @@ class Stock(Protocol):
         """Write the result, with the schedule that the run turned out to have."""
 
 
-def open_stock(definition: str, weights: str, *, dialect: str, partial: bool, seed: int) -> Stock:
+def open_stock(
+    definition: str, weights: str, *, dialect: str, partial: bool, preparation: dict[str, Any]
+) -> Stock:
     path = os.fspath(zoo.definition_file(definition))
-    if not looks_like_cfg(text := read_definition(path)):
-        raise Error(
-            "is not a Darknet cfg, and only those can be fine-tuned",
-            where=path,
-            hint="train a Caffe net through its solver: darkroast train solver.prototxt",
-        )
-    return DarknetStock(text, path, zoo.weights_file(weights), dialect, partial, seed)
+    if looks_like_cfg(text := read_definition(path)):
+        if preparation:
+            raise Error(f"is a cfg, which has no place for --{next(iter(preparation))}", where=path)
+        return DarknetStock(text, path, zoo.weights_file(weights), dialect, partial, 0)
+    from darkroast.finetuning.caffe import CaffeStock
+
+    return CaffeStock(definition, weights, partial, preparation | {"dialect": dialect})
 
 
 def stock_names(

@@ -20,9 +20,10 @@ Filler: TypeAlias = Callable[[tuple[int, ...], "np.random.Generator"], Array]  #
 #   TrainingBatchNorm  normalises by batch statistics, and updates the stored ones in place
 #   Uniform            random numbers from the run's own generator
 #   Callback           calls Python code
+#   MultiBoxLoss       SSD's matching, mining and loss
 # WithGradient(value, surrogate) is `value`, differentiated as if it were `surrogate`, or not at
 # all without one. Other engines see it as an identity.
-TORCH_ONLY = frozenset({"TrainingBatchNorm", "Uniform", "Callback"})
+TORCH_ONLY = frozenset({"TrainingBatchNorm", "Uniform", "Callback", "MultiBoxLoss"})
 
 # The share of training that is done: a constant 1, unless a solver feeds it.
 PROGRESS = "progress of training"
@@ -134,6 +135,24 @@ class LabelRange:
         return int(outside.argmax()) if outside.any() else None
 
 
+@dataclass(frozen=True)
+class BoxListRange:
+    """Of SSD's label: a row for each box of the batch, or of -1, whose second value is a class."""
+
+    count: int
+    background: int
+    ignored = None
+
+    def first_outside(self, rows: Array) -> int | None:
+        pictures, classes = rows.reshape(-1, 8)[:, :2].T
+        outside = ~((classes >= 0) & (classes < self.count)) | (classes == self.background)
+        outside &= pictures != -1
+        return int(outside.argmax()) * 8 + 1 if outside.any() else None
+
+
+Range: TypeAlias = LabelRange | BoxListRange
+
+
 @dataclass(eq=False)  # so that it can be a cache's key
 class Graph:
     nodes: list[Node] = field(default_factory=list)
@@ -146,7 +165,7 @@ class Graph:
     states: list[State] = field(default_factory=list)
     heads: list[Head] = field(default_factory=list)
     losses: dict[str, float] = field(default_factory=dict)  # value -> weight of its sum
-    labels: dict[str, LabelRange] = field(default_factory=dict)  # inputs that are used as indices
+    labels: dict[str, Range] = field(default_factory=dict)  # inputs that are used as indices
 
     def copy(self) -> Graph:
         """A graph to rewrite. Arrays, layers and parameters are shared, and stay as they are."""

@@ -118,6 +118,37 @@ class RowsHead(Head):
     """SSD: finished rows of image, class, score, x1, y1, x2, y2."""
 
     classes: int
+    background: int | None = None  # the class that no row has
+
+
+@dataclass(frozen=True, kw_only=True)
+class MultiBox:
+    """The options of SSD's loss, under the fork's names."""
+
+    num_classes: int
+    background_label_id: int
+    loc_loss_type: str
+    conf_loss_type: str
+    loc_weight: float
+    conf_weight: float
+    share_location: bool
+    match_type: str
+    overlap_threshold: float
+    use_prior_for_matching: bool
+    use_difficult_gt: bool
+    ignore_cross_boundary_bbox: bool
+    code_type: str
+    encode_variance_in_target: bool
+    map_object_to_agnostic: bool
+    bp_inside: bool
+    mining_type: str
+    neg_pos_ratio: float
+    neg_overlap: float
+    sample_size: int
+    nms_threshold: float  # 0 for none
+    nms_top_k: int
+    use_prior_for_nms: bool
+    divisor: float | None  # without one, the count of positives
 
 
 CostKind: TypeAlias = Literal["softmax", "logistic", "sse", "masked", "smooth", "l1", "seg", "wgan"]

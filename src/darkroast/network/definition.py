@@ -6,7 +6,7 @@ from typing import Protocol
 from darkroast.data.shard import Shard
 from darkroast.errors import Error
 from darkroast.files import PathLike
-from darkroast.graph.core import Array, Graph, LabelRange
+from darkroast.graph.core import Array, Graph, Range
 from darkroast.graph.dims import Shape
 from darkroast.graph.weights import Weights
 from darkroast.images.fitting import Preparation
@@ -15,9 +15,14 @@ from darkroast.images.fitting import Preparation
 class DataLayer(Protocol):
     shard: Shard
     tops: Sequence[str]
-    prefetches: bool
 
-    def batch(self, index: int, ranges: Mapping[str, LabelRange]) -> dict[str, Array]: ...
+    @property
+    def workers(self) -> int: ...
+
+    @property
+    def by_row(self) -> Sequence[str]: ...
+
+    def batch(self, index: int, ranges: Mapping[str, Range]) -> dict[str, Array]: ...
 
 
 class Definition(Protocol):

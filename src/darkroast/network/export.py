@@ -360,7 +360,9 @@ def _described(head: BoxHead | RowsHead) -> dict[str, Any]:
         "type": type(head).__name__.removesuffix("Head").lower(),
         "classes": head.classes,
     }
-    if isinstance(head, BoxHead):
+    if isinstance(head, RowsHead):
+        entry["background"] = head.background
+    else:
         entry["distance_power"] = head.suppression.distance_power
     if isinstance(head, YoloHead):
         entry["anchors"] = [head.anchors[index] for index in head.mask]

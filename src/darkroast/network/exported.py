@@ -109,7 +109,15 @@ class ExportedDefinition:
             if not classes:
                 raise Error("does not say how many classes it has", hint="convert it again")
             rows = (y / np.array([1, 1, 1, *extent]) if self._kind == "nms" else y).name
-            heads.append(RowsHead(layer="0", source=rows, output=rows, classes=classes))
+            heads.append(
+                RowsHead(
+                    layer="0",
+                    source=rows,
+                    output=rows,
+                    classes=classes,
+                    background=entries[0].get("background") if entries else None,
+                )
+            )
         elif all(entry["type"] == "yolo" for entry in entries):
             for entry, y in zip(entries, outputs):
                 anchors, options = (

@@ -66,6 +66,11 @@ def is_detector(session: Session) -> bool:
     return bool(_detectors(session.graph))
 
 
+def background_class(session: Session) -> int | None:
+    heads = (head for head in session.graph.heads if isinstance(head, RowsHead))
+    return next((head.background for head in heads), None)
+
+
 def class_count(session: Session) -> int:
     if heads := _detectors(session.graph):
         return max(head.classes for head in heads)

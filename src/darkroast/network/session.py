@@ -76,7 +76,8 @@ class Session:
         With `deltas`, gradients cross Darknet's heads unchanged, as its losses presume.
         """
         complete = dict(self.definition.input_shapes)
-        for tops in self.data_tops:  # labels that are not given follow the batch of their data
+        # Labels that are not given follow the batch of their data.
+        for tops in (source.by_row for source in self.definition.sources):
             if tops and tops[0] in shapes:
                 complete |= {top: (shapes[tops[0]][0], *complete[top][1:]) for top in tops}
         complete |= shapes
@@ -100,8 +101,7 @@ class Session:
             partial(source.batch, ranges=self.graph.labels) for source in self.definition.sources
         )
         return [
-            Stream(make, workers=int(s.prefetches))
-            for make, s in zip(batches, self.definition.sources)
+            Stream(make, workers=s.workers) for make, s in zip(batches, self.definition.sources)
         ]
 
     def reseed(self, shard: Shard) -> None:

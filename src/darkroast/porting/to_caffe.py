@@ -6,12 +6,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from google.protobuf import text_format
-
 from darkroast import files
 from darkroast.caffe.blobs import fill_blob
 from darkroast.caffe.definition import CaffeDefinition, NetState, NetText
 from darkroast.caffe.schema import Message, drop_fork_fields, message_class
+from darkroast.caffe.text import net_text
 from darkroast.graph.core import Array
 from darkroast.graph.weights import Weights
 from darkroast.network.pictures import box_heads
@@ -38,7 +37,7 @@ def convert_to_caffe(
             session.outputs_for(graph, feeds),
         )
         blobs, shapes = {name: name for name in outputs}, session.definition.input_shapes
-        text = _text(net if fold else session.definition.message)
+        text = net_text(net if fold else session.definition.message)
     else:
         outputs = {
             head.layer: graph.layers[int(head.layer)].inputs[0].value for head in box_heads(graph)
@@ -50,7 +49,7 @@ def convert_to_caffe(
             {name: stock.tops[value] for name, value in part.outputs.items()},
             {},
         )
-        text = _text(net)
+        text = net_text(net)
     for layer in net.layer:
         drop_fork_fields(layer)
     values = session.run(graph, outputs.values(), feeds, plain=True)
@@ -91,18 +90,6 @@ def _compare(
     wanted = result.values_named(graph, expected)
     values = result.run(graph, wanted.values(), feeds, plain=True)
     return largest_error(expected, {name: values[value] for name, value in wanted.items()})
-
-
-def _text(net: Message) -> str:
-    bare = message_class("NetParameter")(
-        name=net.name, **({"force_backward": True} if net.force_backward else {})
-    )
-    if net.HasField("state"):
-        bare.state.MergeFromString(net.state.SerializeToString())
-    for layer in net.layer:
-        bare.layer.add().MergeFromString(layer.SerializeToString())
-        bare.layer[-1].ClearField("blobs")
-    return str(text_format.MessageToString(bare, as_utf8=True))
 
 
 def _upgraded(session: Session, definition: CaffeDefinition, fold: bool) -> Message:

@@ -14,7 +14,7 @@ from darkroast.darknet.settings import warn_of_idle_keys
 from darkroast.data import findings as found
 from darkroast.data.classes import Classes
 from darkroast.data.classification_sets import class_folders, read_classification_set
-from darkroast.data.dataset import Dataset
+from darkroast.data.dataset import Dataset, with_background
 from darkroast.data.detection_sets import DetectionReader
 from darkroast.data.findings import Findings
 from darkroast.data.folders import locate
@@ -57,6 +57,12 @@ def read_dataset(
         data.needed(split)
     count = pictures.class_count(session) if session else data.classes or 0
     model = session.pictures.names if session else None
+    if session and pictures.background_class(session) == 0:
+        # Such data counts its classes from 0, where an SSD has its background.
+        own = read_dataset(data, None, splits, open_pictures=False).names
+        if len(own) == count - 1 and (not model or own[0].isdecimal() or list(model[1:]) == own):
+            shifted = with_background(read_dataset(data, None, splits, open_pictures=open_pictures))
+            return replace(shifted, names=model or shifted.names)
     request = _Request(data, splits, count, model)
     is_detection = pictures.is_detector(session) if session else not data.labels_path
     reading = _read_boxes(request) if is_detection else _read_paths(request)

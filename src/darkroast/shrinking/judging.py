@@ -1,7 +1,7 @@
 """What 8 bits cost a network: its score, and how far its results stray."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -100,7 +100,7 @@ class Measure:
 def measure_for(exact: Session, data: Pictures) -> Measure:
     """With no labels, float32's own results stand for the truth."""
     samples, sources = data.scored, [sample.picture for sample in data.scored]
-    rules = protocol_named("darknet")
+    rules = replace(protocol_named("darknet"), background=pictures.background_class(exact))
 
     def mean(results: Sequence[float]) -> float:
         return float(np.mean(results))

@@ -15,7 +15,7 @@ from darkroast.engines.choice import checked
 from darkroast.engines.pytorch.devices import find_device, use_threads
 from darkroast.errors import Error
 from darkroast.evaluation.report import write_report
-from darkroast.evaluation.scores import score_classifier, score_detector
+from darkroast.evaluation.scores import score_dataset
 from darkroast.finetuning.budget import Budget, Pace, Progress, Watch
 from darkroast.finetuning.darknet import recipe_for_own_data
 from darkroast.finetuning.fitting import Fitting
@@ -74,15 +74,8 @@ def prune(order: Order, share: float, say: Callable[[str], None], watch: Watch) 
     data, seed = read_data_file(order.data), order.seed or 0
     dataset = with_split(read_training(data, original), seed)
     say(dataset.summary)
-    valid, task = (
-        dataset.splits["valid"],
-        Task(dataset, [None] * len(dataset.names), order.choices, device, seed),
-    )
-    before = (
-        score_detector(original, valid).map
-        if dataset.is_detection
-        else score_classifier(original, valid)["top1"]
-    )
+    task = Task(dataset, [None] * len(dataset.names), order.choices, device, seed)
+    before = next(iter(score_dataset(original, dataset).values()))
     budget = order.budget or Budget.usual(len(dataset.splits["train"]), task.batch)
     recipe = recipe_for_own_data(text, original, task, budget)
 

@@ -44,6 +44,8 @@ class Tested:
     losses: Sequence[float | None]
     best_by: float | None = None  # the score that picks the best weights, if one does
     is_scheduled: bool = False
+    # For each test net of an SSD, by output: each class's AP, or None if it was never detected.
+    by_class: Sequence[Mapping[str, Mapping[int, float | None]]] = ()
 
 
 @dataclass(frozen=True)

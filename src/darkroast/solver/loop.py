@@ -173,6 +173,8 @@ class Loop:
         mean_loss = self._find_gradient(observe)
         self.tell(events.GradientsReady(t))
         magnitudes = self.job.magnitudes() if observe else ()
+        if plateau := self.settings.schedule.plateau:
+            plateau.observe(t, self.ranks.average(mean_loss[None].clone()).item())
         rate = self.settings.schedule(t)
         with holding_interrupts():  # half an update could be neither saved nor undone
             loss, norm, requests = self._update(mean_loss, rate)

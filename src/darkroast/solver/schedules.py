@@ -1,9 +1,34 @@
-"""Learning rates, as pure functions of the iteration."""
+"""Learning rates, as functions of the iteration."""
 
 import math
 import random
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+
+
+@dataclass(eq=False)
+class Plateau:
+    """The SSD fork's policy, the one with a memory: a step down when the loss stops falling."""
+
+    windows: tuple[int, ...]  # the iterations to wait before each step
+    recent: deque[float]  # the losses that are smoothed
+    minimum_loss: float = 1e38
+    last_event: int = 0
+    steps: int = 0
+
+    def observe(self, iteration: int, loss: float) -> None:
+        self.recent.append(loss)
+        if (smoothed := fmean(self.recent)) < self.minimum_loss:
+            self.minimum_loss, self.last_event = float(np.float32(smoothed)), iteration
+        if (
+            self.steps < len(self.windows)
+            and iteration >= self.last_event + self.windows[self.steps]
+        ):
+            self.steps, self.last_event = self.steps + 1, iteration
 
 
 @dataclass(frozen=True)
@@ -22,6 +47,7 @@ class Schedule:
     cycle_growth: int = 2
     floor: float = 0.0
     first: int = 0  # Darknet numbers its first update 1, Caffe 0
+    plateau: Plateau | None = None
 
     def __call__(self, completed: int) -> float:
         """The rate of the update that follows `completed` ones."""
@@ -36,6 +62,8 @@ class Schedule:
     def steps_taken(self, completed: int) -> int:
         """How often the rate has dropped, as of the last update. Caffe's snapshots hold this."""
         t = completed - 1 + self.first
+        if self.plateau:
+            return self.plateau.steps
         if self.policy == "step":
             return max(t, 0) // self.step
         return sum(start <= t for start, _ in self.milestones)
@@ -56,6 +84,7 @@ _POLICIES: dict[str, Callable[[Schedule, int], float]] = {
     "constant": lambda s, t: s.base,
     "step": lambda s, t: s.base * s.gamma ** (t // s.step),
     "milestones": lambda s, t: s.base * math.prod(k for start, k in s.milestones if start <= t),
+    "plateau": lambda s, t: s.base * s.gamma ** s.steps_taken(t),
     "exp": lambda s, t: s.base * s.gamma**t,
     "inv": lambda s, t: s.base * (1 + s.gamma * t) ** -s.power,
     "poly": lambda s, t: (

@@ -1,14 +1,15 @@
 """Putting a run together from a cfg or a solver file."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from darkroast import files, zoo
-from darkroast.caffe.definition import CaffeDefinition, NetText
+from darkroast.caffe.annotated import AnnotatedSource
+from darkroast.caffe.definition import CaffeDefinition, NetState, NetText
 from darkroast.caffe.solver_file import SolverFile
 from darkroast.caffe.text import is_solver
 from darkroast.darknet.data_file import DataFile, read_data_file
@@ -100,24 +101,14 @@ def assemble(request: Request) -> Run:
                 where=path,
                 hint="change batch_size and crop_size there, and leave --batch and --size out",
             )
-        if isinstance(given, DataFile | Dataset):
+        if isinstance(given, DataFile | Dataset) and not request.deployed:
             raise Error(
                 "a Caffe net reads its own data layers, not a data file",
                 where=path,
-                hint="leave --data out",
+                hint="leave --data out, or use darkroast finetune with the deploy prototxt",
             )
-        choice, settings = solver.training_net(request.level, request.stages), solver.settings
-        python, must_read = request.allow_python, given is None
-        session = open_session(
-            CaffeDefinition(choice.net, choice.state, allow_python=python, must_read=must_read)
-        )
-        job = CaffeJob(
-            session,
-            settings,
-            _test_nets(solver, choice.net, session, request),
-            given,
-            precision=precision,
-        )
+        job, settings = _caffe_job(open_session, solver, request, precision), solver.settings
+        session = job.session
     _warn_of_unused(request, job, bool(starts))
     if starts:
         _load_start(job, starts, request.partial)
@@ -141,6 +132,39 @@ def assemble(request: Request) -> Run:
     return Run(job, loop, snapshots, solver)
 
 
+def _caffe_job(
+    open_session: Callable[[Definition], Session],
+    solver: SolverFile,
+    request: Request,
+    precision: str,
+) -> CaffeJob:
+    choice, given = solver.training_net(request.level, request.stages), request.data
+    dataset = given if isinstance(given, Dataset) else None
+    definition = CaffeDefinition(
+        choice.net,
+        choice.state,
+        allow_python=request.allow_python,
+        must_read=given is None,
+        dataset=dataset,
+    )
+    for source in definition.sources:
+        if isinstance(source, AnnotatedSource) and request.workers is not None:
+            source.workers = request.workers
+    session = open_session(definition)
+    tests = _test_nets(solver, choice.net, session, request)
+    batches = given if isinstance(given, Iterable) else None
+    job = CaffeJob(session, solver.settings, tests, batches, precision=precision)
+    if dataset and request.deployed:
+        net = NetText.parse(read_definition(request.deployed), os.fspath(request.deployed))
+        deployed = Session(
+            CaffeDefinition(net, NetState(), trained=session.graph.layers),
+            session.weights,
+            session.options,
+        )
+        deployed.pictures.names, job.deployed = dataset.names, (deployed, dataset)
+    return job
+
+
 def _test_nets(
     solver: SolverFile, net: NetText, trained: Session, request: Request
 ) -> list[tuple[Session, int]]:
@@ -154,6 +178,7 @@ def _test_nets(
             trained=trained.graph.layers,
             must_read=request.data is None,
         )
+        definition.ap_version = solver.ap_version
         tests.append((Session(definition, trained.weights, trained.options), test.passes))
     return tests
 
@@ -162,7 +187,8 @@ def _warn_of_unused(request: Request, job: Job, has_weights: bool) -> None:
     """Not an error, since scripts pass the same options for any net."""
     is_cfg, reads_pictures = (
         isinstance(job, DarknetJob),
-        isinstance(request.data, str | os.PathLike | DataFile | Dataset),
+        isinstance(request.data, str | os.PathLike | DataFile | Dataset)
+        or any(isinstance(source, AnnotatedSource) for source in job.session.definition.sources),
     )
     for name, is_unused, reason in (
         ("level", request.level and is_cfg, "on a Darknet cfg"),

@@ -4,16 +4,18 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from darkroast.caffe.definition import CaffeDefinition
 from darkroast.data.batches import GivenBatches
+from darkroast.data.dataset import Dataset
 from darkroast.data.prefetch import Stream
 from darkroast.engines.pytorch.runner import to_array
 from darkroast.errors import Error, some
-from darkroast.evaluation.scores import mean_of_passes, test_passes
+from darkroast.evaluation.scores import score_dataset, scores_of_passes, test_passes
 from darkroast.files import PathLike
-from darkroast.graph.core import Array, Graph
+from darkroast.graph.core import Array, BoxListRange, Graph
 from darkroast.network.session import Session
 from darkroast.solver import events
 from darkroast.solver.settings import Settings
@@ -36,7 +38,9 @@ class CaffeJob(Job):
         self._tests, self.test_sessions = tests, [test for test, _ in tests]
         self._given = None if data is None else Stream(GivenBatches(data), workers=0)
         self.held_inputs: dict[str, Any] = {}  # what a pycaffe script has put in the input blobs
+        self.deployed: tuple[Session, Dataset] | None = None  # scored in place of the test nets
         self.keeps_every_blob = False
+        self._box_capacity = 1
         self.last_test_outputs: list[Mapping[str, Array]] = []
         self.pin_batches(session.streams)
 
@@ -59,8 +63,17 @@ class CaffeJob(Job):
                 where=session.definition.path,
                 hint="use a data layer, or give the solver batches as data=",
             )
-        graph = session.graph_for({name: tuple(array.shape) for name, array in inputs.items()})
-        return PassInput(graph, {graph.inputs[name]: array for name, array in inputs.items()})
+        lists = [name for name, x in session.graph.labels.items() if isinstance(x, BoxListRange)]
+        feeds = {name: self._padded(x) if name in lists else x for name, x in inputs.items()}
+        graph = session.graph_for({name: tuple(array.shape) for name, array in feeds.items()})
+        return PassInput(graph, {graph.inputs[name]: array for name, array in feeds.items()})
+
+    def _padded(self, rows: Array | Tensor) -> Tensor:
+        """A batch's list of boxes in one of a few lengths, so that few graphs are built."""
+        while self._box_capacity < rows.shape[-2]:
+            self._box_capacity *= 2
+        spare = self._box_capacity - rows.shape[-2]
+        return F.pad(torch.as_tensor(rows), (0, 0, 0, spare), value=-1)
 
     def values_needed(self, graph: Graph) -> list[str]:
         return [
@@ -79,6 +92,9 @@ class CaffeJob(Job):
             [values[value].float().sum() * weight for value, weight in graph.losses.items()]
         ).sum()
         return Objective(loss, [(loss, torch.ones_like(loss))])
+
+    def scored_session(self) -> Session:
+        return self.deployed[0] if self.deployed else self.session
 
     def snapshot_suffix(self, hdf5: bool) -> str:
         return ".caffemodel.h5" if hdf5 else ".caffemodel"
@@ -106,11 +122,15 @@ class CaffeJob(Job):
         }
 
     def test(self, iteration: int) -> events.Tested:
+        if self.deployed:
+            own = score_dataset(*self.deployed)
+            return events.Tested(iteration, [own], [None], next(iter(own.values())))
         self.last_test_outputs = [{} for _ in self._tests]
-        results = [mean_of_passes(self._test_passes(index)) for index in range(len(self._tests))]
-        return events.Tested(
-            iteration, [scores for scores, _ in results], [loss for _, loss in results]
-        )
+        results = [
+            scores_of_passes(net, self._test_passes(i)) for i, (net, _) in enumerate(self._tests)
+        ]
+        scores, losses, by_class = zip(*results) if results else ((), (), ())
+        return events.Tested(iteration, scores, losses, by_class=by_class)
 
     def _test_passes(self, index: int) -> Iterator[tuple[dict[str, Array], float]]:
         for outputs, loss in test_passes(*self._tests[index]):

@@ -17,7 +17,7 @@ from darkroast.data.prefetch import Stream
 from darkroast.engines.pytorch import capture
 from darkroast.engines.pytorch.runner import to_tensor
 from darkroast.errors import Error
-from darkroast.evaluation.scores import score_classifier, score_detector
+from darkroast.evaluation.scores import score_dataset
 from darkroast.graph.core import Array, Graph
 from darkroast.graph.heads import BoxHead, Head
 from darkroast.losses.heads import head_gradient, holds_boxes, values_needed
@@ -163,13 +163,9 @@ class DarknetJob(Job):
     def test(self, iteration: int) -> events.Tested:
         if not self.test_sessions or not self.dataset:
             return events.Tested(iteration, [], [])
-        samples, states = self.dataset.splits["valid"], self.session.states
-        self.session.states = {}
+        states, self.session.states = self.session.states, {}
         try:
-            if self.dataset.is_detection:
-                scores = {"map": score_detector(self.session, samples).map}
-            else:
-                scores = score_classifier(self.session, samples)
+            scores = score_dataset(self.session, self.dataset)
             return events.Tested(iteration, [scores], [None], next(iter(scores.values())))
         finally:
             self.session.states = states

@@ -84,6 +84,10 @@ class Job(ABC):
     def smaller_passes(self) -> str:
         """What to change when a pass does not fit in memory."""
 
+    def scored_session(self) -> Session:
+        """The net as it will be used."""
+        return self.session
+
     def write_weights(self, path: PathLike, diffs: Mapping[str, Array] | None = None) -> None:
         """`diffs` go along where the format has room for them."""
         self.session.definition.write_weights(path, self.session.graph, self.session.weights)

@@ -31,4 +31,5 @@ class Request:
     allow_python: bool = False
     precision: str | None = None
     rule: str | None = None  # replaces a solver file's type, as pycaffe's solver classes do
+    deployed: files.PathLike | None = None  # the prototxt that scores a Caffe net on a `Dataset`
     overrides: Overrides = field(default_factory=Overrides)

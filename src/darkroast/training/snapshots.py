@@ -25,6 +25,8 @@ from darkroast.training.folder import RunFolder
 from darkroast.training.job import Job
 from darkroast.training.resume_file import Resume, read_resume, write_snapshot
 
+_RECENT = "plateau/losses"
+
 
 class Snapshots(ABC):
     def __init__(self, folder: RunFolder, job: Job, optimiser: Optimiser, average: Average) -> None:
@@ -221,13 +223,19 @@ class CaffeSnapshots(Snapshots):
         if self._solver.message.snapshot_diff:  # after an update, Caffe's diffs hold its step
             diffs = {key: to_array(step) for key, step in self.optimiser.steps.items()}
         steps_taken = settings.schedule.steps_taken(iteration)
-        state = SolverState(iteration, weights, steps_taken, self.history())
+        state, resume = (
+            SolverState(iteration, weights, steps_taken, self.history()),
+            self._resume(iteration, with_history=False),
+        )
+        if plateau := settings.schedule.plateau:
+            state = replace(state, plateau=(plateau.minimum_loss, plateau.last_event))
+            resume = replace(resume, arrays={**resume.arrays, _RECENT: np.array(plateau.recent)})
         with self.folder.writing(weights, path):
             self.job.write_weights(weights, diffs)
             write_snapshot(
                 path,
                 lambda scratch: write_state(scratch, state, hdf5=hdf5),
-                self._resume(iteration, with_history=False),
+                resume,
             )
         return [weights, path]
 
@@ -242,4 +250,8 @@ class CaffeSnapshots(Snapshots):
                 allow_fresh=True,
             )
         schedule = self._solver.schedule(state.iteration, state.current_step)
+        if schedule.plateau and state.plateau:
+            schedule.plateau.minimum_loss, schedule.plateau.last_event = state.plateau
+            resume = read_resume(path)
+            schedule.plateau.recent.extend(resume.arrays.get(_RECENT, ()) if resume else ())
         return state.iteration, replace(settings, schedule=schedule)

@@ -11,4 +11,6 @@ from darkroast.caffe.layers import (  # noqa: F401
     resizing,
     shaping,
     ssd,
+    ssd_training,
+    yolo,
 )

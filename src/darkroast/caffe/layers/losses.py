@@ -55,11 +55,14 @@ def _labelled(
     return _Labelled(scores, indices * emit.cast(valid, "int64"), emit.cast(valid))
 
 
-def _normalised(layer: Message, terms: Value, valid: Value | None, default: str = "VALID") -> Value:
+def normalisation(layer: Message, default: str = "VALID") -> str:
     options = layer.loss_param
-    mode = {True: "VALID", False: "BATCH_SIZE", None: default}[given(options, "normalize")]
-    if options.HasField("normalization"):
-        mode = enum_name(options, "normalization")
+    older = {True: "VALID", False: "BATCH_SIZE", None: default}[given(options, "normalize")]
+    return enum_name(options, "normalization") if options.HasField("normalization") else older
+
+
+def _normalised(layer: Message, terms: Value, valid: Value | None, default: str = "VALID") -> Value:
+    options, mode = layer.loss_param, normalisation(layer, default)
     total = emit.total(terms if valid is None else terms * valid)
     if mode == "PRE_FIXED":
         return total / max(float(options.pre_fixed_normalizer), 1)
@@ -130,6 +133,10 @@ def sigmoid_cross_entropy(layer: Message, net: PrototxtBuilder, x: Value, target
         None if ignored is None else emit.cast(~emit.equal(emit.cast(targets, "int64"), ignored))
     )
     terms = emit.reshape(emit.unary("Softplus", x) - targets * x, _rows(x), *x.shape[1:])
+    if any(other.type == "ImageLabelmapData" for other in net.graph.layers):
+        # That data layer is HED's, whose fork weighs edges by the share of the rest, and so back.
+        edges = emit.reduce("Mean", targets, range(1, targets.rank))
+        terms = terms * (targets * (1 - edges) + (1 - targets) * edges)
     return _normalised(layer, terms, valid, default="BATCH_SIZE")
 
 

@@ -44,20 +44,19 @@ def prior_box(layer: Message, net: PrototxtBuilder, features: Value, picture: Va
     if len(options.variance) not in (0, 1, 4):
         raise Error(f"has {len(options.variance)} variances, but needs 1 or 4")
     height, width = image(features).shape[2:]
-    corners = []
-    for sign in (-1, 1):
-        for axis, suffix, half in (3, "w", halves[:, 0]), (2, "h", halves[:, 1]):
-            cells = features.shape[axis]
-            extent = net.operand(
-                getattr(options, f"img_{suffix}") or options.img_size or image(picture).shape[axis]
-            )
-            step = getattr(options, f"step_{suffix}") or options.step or extent / cells
-            centres = emit.along(
-                (emit.arange(features, cells) + options.offset) * step, axis - 2, 3
-            )
-            edge = emit.unsqueeze((centres + sign * half) / extent, -1)
-            corners.append(emit.expand(edge, height, width, len(halves), 1))
-    boxes = emit.concat(corners, 3)
+    centres, extents = [], []
+    for axis, suffix in (3, "w"), (2, "h"):
+        cells = features.shape[axis]
+        extents.append(
+            getattr(options, f"img_{suffix}") or options.img_size or image(picture).shape[axis]
+        )
+        step = (
+            getattr(options, f"step_{suffix}") or options.step or net.operand(extents[-1]) / cells
+        )
+        along = emit.along((emit.arange(features, cells) + options.offset) * step, axis - 2, 4)
+        centres.append(emit.expand(along, height, width, 1, 1))
+    corners = emit.concat(centres * 2, 3) + np.concatenate([-halves, halves], 1)
+    boxes = corners / emit.cast(net.sizes(extents * 2))
     variances = emit.expand(net.constant(options.variance or [0.1]), *boxes.shape)
     parts = [emit.clip(boxes, 0, 1) if options.clip else boxes, variances]
     return emit.concat([emit.reshape(part, 1, 1, product(boxes.shape)) for part in parts], 1)
@@ -122,23 +121,37 @@ def detection_output(
     ]
     table = emit.concat([*(emit.unsqueeze(column, 3) for column in (*columns, scores)), boxes], 3)
     kept = _survivors(options, boxes, scores)
+    background = options.background_label_id if len(labels) < classes else None
+    return finished_rows(emit.reshape(table, -1, 7), kept, pictures, classes, background)
 
+
+def finished_rows(
+    table: Value, kept: Value, pictures: Value, classes: int, background: int | None
+) -> Value:
+    """The layer's top, from all possible rows, a mask over them, and the pictures' numbers."""
+    net, batch = table.net, pictures.shape[0]
     # With no detection at all, the SSD fork gives a row of -1 for each picture.
     blank = emit.pad(emit.reshape(pictures, batch, 1), [0], [6], -1)
     shown = emit.concat([kept, emit.expand(1 - emit.reduce("Max", kept, [0]), batch)], 0)
-    rows = emit.gather(
-        emit.concat([emit.reshape(table, -1, 7), blank], 0), emit.indices_where(shown > 0), axis=0
-    )
+    rows = emit.gather(emit.concat([table, blank], 0), emit.indices_where(shown > 0), axis=0)
     y = emit.with_gradient(emit.unsqueeze(emit.unsqueeze(rows, 0), 0), None)
+    name = net.current_layer.name
     net.graph.heads.append(
-        RowsHead(layer=net.current_layer.name, source=y.name, output=y.name, classes=classes)
+        RowsHead(layer=name, source=y.name, output=y.name, classes=classes, background=background)
     )
     return y
 
 
+def mask_of(positions: Value, flat: Value) -> Value:
+    """Ones at these positions, in the shape of `flat`."""
+    net = flat.net
+    ones = emit.expand(net.constant(1), *positions.shape)
+    return emit.scatter(emit.expand(net.constant(0), *flat.shape), positions, ones, axis=0)
+
+
 def _survivors(options: Message, boxes: Value, scores: Value) -> Value:
     """A flat mask of the rows that pass the threshold, NMS and keep_top_k."""
-    net, (batch, classes, count) = boxes.net, scores.shape
+    batch, classes, count = scores.shape
     low, high = emit.split(emit.reshape(boxes, batch * classes, count, 4), [2, 2], 2)
     found = emit.suppress(
         emit.concat([low, emit.maximum(low, high)], 2),  # an inverted box overlaps nothing
@@ -148,12 +161,7 @@ def _survivors(options: Message, boxes: Value, scores: Value) -> Value:
         most=2**31 - 1,
     )
     flat = emit.reshape(scores, -1)
-    kept = emit.scatter(
-        emit.expand(net.constant(0), *flat.shape),
-        found,
-        emit.expand(net.constant(1), *found.shape),
-        axis=0,
-    )
+    kept = mask_of(found, flat)
     if options.keep_top_k < 0:
         return kept
     kept = emit.reshape(kept, batch, classes * count)

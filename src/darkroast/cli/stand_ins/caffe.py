@@ -2,6 +2,7 @@
 
 import sys
 from argparse import Namespace
+from typing import TYPE_CHECKING
 
 from darkroast import zoo
 from darkroast.cli import output
@@ -11,6 +12,9 @@ from darkroast.errors import Error, one_of, require_torch, warn
 from darkroast.network.loading import load
 from darkroast.network.network import session_of
 from darkroast.network.session import Session
+
+if TYPE_CHECKING:
+    from darkroast.caffe.imagesets import ImagesetOptions
 
 
 def _needed(arguments: Namespace, flag: str) -> str:
@@ -98,7 +102,7 @@ def _open(arguments: Namespace, phase: str) -> Session:
 
 
 def _test(arguments: Namespace) -> None:
-    from darkroast.evaluation.scores import mean_of_passes, test_passes
+    from darkroast.evaluation.scores import scores_of_passes, test_passes
 
     if not zoo.is_name(arguments.model):
         _needed(arguments, "weights")
@@ -108,7 +112,7 @@ def _test(arguments: Namespace) -> None:
         passes.append(result)
         for text in elements(session.graph, result[0], weighted=False):
             log("caffe.cpp:313", f"Batch {index}, {text}")
-    means, loss = mean_of_passes(passes)
+    means, loss, _ = scores_of_passes(session, passes)
     log("caffe.cpp:318", f"Loss: {loss:g}")
     for text in elements(session.graph, means):
         log("caffe.cpp:330", text)
@@ -160,8 +164,8 @@ def _device_query(arguments: Namespace) -> None:
         output.say("PyTorch sees no GPU")
 
 
-def _convert_imageset(arguments: Namespace) -> None:
-    from darkroast.caffe.imagesets import ImagesetOptions, convert_imageset
+def _imageset_options(arguments: Namespace) -> "ImagesetOptions":
+    from darkroast.caffe.imagesets import ImagesetOptions
 
     encoding = arguments.encode_type or ("" if arguments.encoded else None)
     size = max(arguments.resize_width, 0), max(arguments.resize_height, 0)
@@ -170,16 +174,33 @@ def _convert_imageset(arguments: Namespace) -> None:
             "the pictures keep their size, as in Caffe",
             hint="give -resize_width and -resize_height",
         )
-    options = ImagesetOptions(
+    return ImagesetOptions(
         arguments.backend, arguments.gray, arguments.shuffle, size, arguments.check_size, encoding
     )
-    log(
-        "convert_imageset.cpp:153",
-        (
-            f"Processed {convert_imageset(arguments.root, arguments.list, arguments.db, options)} "
-            "files."
-        ),
+
+
+def _convert_imageset(arguments: Namespace) -> None:
+    from darkroast.caffe.imagesets import convert_imageset
+
+    count = convert_imageset(
+        arguments.root, arguments.list, arguments.db, _imageset_options(arguments)
     )
+    log("convert_imageset.cpp:153", f"Processed {count} files.")
+
+
+def _convert_annoset(arguments: Namespace) -> None:
+    from darkroast.caffe.annosets import AnnosetOptions, convert_annoset
+
+    options = AnnosetOptions(
+        _imageset_options(arguments),
+        one_of("anno_type", arguments.anno_type, ("classification", "detection")) == "detection",
+        arguments.label_type,
+        arguments.label_map_file,
+        max(arguments.min_dim, 0),
+        max(arguments.max_dim, 0),
+    )
+    count = convert_annoset(arguments.root, arguments.list, arguments.db, options)
+    log("convert_annoset.cpp:201", f"Processed {count} files.")
 
 
 def _compute_image_mean(arguments: Namespace) -> None:
@@ -201,6 +222,13 @@ _NET = {
     "alsologtostderr": False,
 }
 _SWITCHES = dict.fromkeys(["gray", "shuffle", "check_size", "encoded"], False)
+_PICTURES = {
+    "backend": "lmdb",
+    "resize_height": 0,
+    "resize_width": 0,
+    "encode_type": None,
+    **_SWITCHES,
+}
 _VERBS = {
     "train": Verb(
         _train,
@@ -219,15 +247,18 @@ _VERBS = {
         _time, "", {"model": None, "weights": None, "iterations": 50, "phase": "TRAIN", **_NET}
     ),
     "device_query": Verb(_device_query, "", {"gpu": None}),
-    "convert_imageset": Verb(
-        _convert_imageset,
+    "convert_imageset": Verb(_convert_imageset, "ROOT LIST DB", _PICTURES),
+    "convert_annoset": Verb(
+        _convert_annoset,
         "ROOT LIST DB",
         {
-            "backend": "lmdb",
-            "resize_height": 0,
-            "resize_width": 0,
-            "encode_type": None,
-            **_SWITCHES,
+            **_PICTURES,
+            "anno_type": "classification",
+            "label_type": "xml",
+            "label_map_file": None,
+            "check_label": False,  # the names always are
+            "min_dim": 0,
+            "max_dim": 0,
         },
     ),
     "compute_image_mean": Verb(_compute_image_mean, "DB [OUT]", {"backend": "lmdb"}),

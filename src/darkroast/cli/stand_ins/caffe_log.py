@@ -13,9 +13,9 @@ from darkroast.graph.core import Graph
 from darkroast.solver import events
 
 
-def log(origin: str, text: str) -> None:
+def log(origin: str, text: str, level: str = "I") -> None:
     if output.is_leader():
-        output.say(f"I{datetime.now():%m%d %H:%M:%S.%f} {os.getpid():5} {origin}] {text}")
+        output.say(f"{level}{datetime.now():%m%d %H:%M:%S.%f} {os.getpid():5} {origin}] {text}")
 
 
 def elements(graph: Graph, outputs: Mapping[str, Any], *, weighted: bool = True) -> Iterator[str]:
@@ -51,6 +51,12 @@ class SolverLog:
             log("solver.cpp:330", f"Iteration {event.iteration}, Testing net (#{index})")
             if self._run.loop.settings.test_compute_loss and loss is not None:
                 log("solver.cpp:383", f"Test loss: {loss:g}")
+            for aps in event.by_class[index].values() if event.by_class else ():
+                for label, ap in aps.items():
+                    if ap is None:
+                        log("solver.cpp:524", f"Missing true_pos for label: {label}", "W")
+                    elif self._run.solver_file.message.show_per_class_result:
+                        log("solver.cpp:540", f"class{label}: {ap:g}")
             for number, text in enumerate(elements(session.graph, scores)):
                 log("solver.cpp:397", f"    Test net output #{number}: {text}")
 

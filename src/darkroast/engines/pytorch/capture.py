@@ -17,7 +17,7 @@ from darkroast.graph.core import Graph
 Values: TypeAlias = dict[str, Tensor]
 
 _NEED_THE_HOST = frozenset(
-    {"Callback", "MaxRoiPool", "NonMaxSuppression", "NonZero", "Range", "Shape"}
+    {"Callback", "MaxRoiPool", "MultiBoxLoss", "NonMaxSuppression", "NonZero", "Range", "Shape"}
 )
 # Of a tensor's norm. Atomic additions, in half precision too, land in any order.
 _AGREEMENT = 0.02

@@ -12,7 +12,9 @@ from torch import Tensor
 
 from darkroast.engines.pytorch.narrow import NarrowBatchNorm, is_narrow
 from darkroast.engines.pytorch.registry import implements
+from darkroast.losses.multibox import multibox_loss
 
+implements("MultiBoxLoss")(multibox_loss)
 _generator: ContextVar[torch.Generator | None] = ContextVar("generator", default=None)
 
 

@@ -1,0 +1,57 @@
+"""HED's data layer: each picture with a map of its edges."""
+
+from functools import cached_property
+
+from darkroast import files
+from darkroast.caffe.records import Transform
+from darkroast.caffe.schema import message_class
+from darkroast.caffe.sources import ImageSource
+from darkroast.errors import Error, Place
+from darkroast.graph.core import Array
+
+_NOMINAL_SIDE = 224  # each batch has its pictures' own size
+
+
+class LabelmapSource(ImageSource):
+    @cached_property
+    def _pairs(self) -> list[tuple[str, str, Place]]:
+        path, pairs = self.path(self.options.source), []
+        for number, line in files.numbered_lines(files.read_text(path)):
+            if len(words := line.split()) != 2:
+                raise Error(
+                    f"has {line[:80]!r}, but needs a picture and its map", where=Place(path, number)
+                )
+            pairs.append((words[0], words[1], Place(path, number)))
+        if not pairs:
+            raise Error("lists no picture", where=path)
+        return pairs
+
+    def row_shape(self) -> tuple[int, ...]:
+        return self.cropped(self.planes(self._pairs[0][0], self._pairs[0][2]).shape)
+
+    def declared_row_shape(self) -> tuple[int, ...]:
+        return super().declared_row_shape() or (
+            3 if self.options.is_color else 1,
+            _NOMINAL_SIDE,
+            _NOMINAL_SIDE,
+        )
+
+    def with_labels(self, row: tuple[int, ...]) -> list[tuple[int, ...]]:
+        return [(self.batch_size, *row), (self.batch_size, 1, *row[1:])]
+
+    def read(self, index: int) -> tuple[list[Array], list[str]]:
+        pairs = [self._pairs[line] for line in self.lines(index, len(self._pairs))]
+        pictures = [self.planes(name, listed) for name, _, listed in pairs]
+        # The fork divides bytes by 255, which rounds: an edge is what most labellers drew.
+        maps = [self.planes(name, listed, is_grey=True) > 127 for _, name, listed in pairs]
+        origins = [str(listed) for _, _, listed in pairs]
+        for planes, edges, origin in zip(pictures, maps, origins):
+            if planes.shape[1:] != edges.shape[1:]:
+                raise Error("has a picture and a map of different sizes", where=origin)
+        own = self.layer.transform_param
+        geometry = message_class("TransformationParameter")(
+            crop_size=own.crop_size, mirror=own.mirror
+        )
+        moving = Transform(geometry, self.place, training=self.transform.training)
+        sides = (self.transform, pictures), (moving, maps)
+        return [apply(arrays, origins, self.random(index)) for apply, arrays in sides], origins
