@@ -35,7 +35,8 @@ def ssd(classes=4):
         ),
         (
             "DetectionOutput",
-            f'bottom: ["l10", "l16", "l17"] detection_output_param {{ num_classes: {classes} {FOUND} }}',
+            'bottom: ["l10", "l16", "l17"] '
+            f"detection_output_param {{ num_classes: {classes} {FOUND} }}",
         ),
         shape=(1, 3, 32, 32),
     )

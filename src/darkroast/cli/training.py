@@ -50,6 +50,9 @@ def train(
     precision: Annotated[
         str | None, Option(metavar="NAME", help="float32 (the default), tf32, float16 or bfloat16.")
     ] = None,
+    engine: Annotated[
+        str, Option(help="auto, native (our CPU kernels) or torch (PyTorch alone).")
+    ] = "auto",
     mixed_precision: Annotated[
         bool, Option("--mixed-precision", help="bfloat16, or float16 on a GPU that has none.")
     ] = False,
@@ -97,6 +100,7 @@ def train(
         threads=threads,
         workers=workers,
         precision=precision,
+        engine=engine,
         mixed_precision=mixed_precision,
         test_interval=test_interval,
         dialect=dialect,

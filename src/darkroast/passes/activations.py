@@ -68,3 +68,30 @@ def rectify_in_place(graph: Graph) -> Graph:
         return node
 
     return replace(graph, nodes=list(map(marked, graph.nodes)))
+
+
+def fuse_gates(graph: Graph) -> Graph:
+    """One node for a swish and one for a dropout, which kernels then need not store."""
+    made_by = producers(graph)
+
+    def operands(value: str, op: str) -> tuple[str, ...]:
+        node = made_by.get(value)
+        return node.inputs if node and node.op == op else ("", "")
+
+    def rule(net: Builder, node: Node) -> Value | None:
+        if node.op != "Mul":
+            return None
+        x, gate = made_by[node.outputs[0]].inputs
+        if operands(gate, "Sigmoid")[0] == x:
+            return emit.unary("Swish", net.value(node.inputs[0]))
+        noise, least = operands(operands(operands(gate, "Div")[0], "Cast")[0], "GreaterOrEqual")
+        if (
+            operands(noise, "Uniform")[0] == x
+            and graph.shape(noise) == graph.shape(x)
+            and least in graph.constants
+        ):
+            probability = graph.constants[least].item()
+            return emit.unary("Dropout", net.value(node.inputs[0]), probability=probability)
+        return None
+
+    return rewrite(graph, rule)

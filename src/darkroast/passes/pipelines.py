@@ -5,7 +5,7 @@ from functools import partial
 from darkroast.graph.core import Graph
 from darkroast.graph.quantisation import Quantisation
 from darkroast.graph.weights import Weights
-from darkroast.passes.activations import cheapen_mish, fuse_mish, rectify_in_place
+from darkroast.passes.activations import cheapen_mish, fuse_gates, fuse_mish, rectify_in_place
 from darkroast.passes.epilogues import fuse_epilogues
 from darkroast.passes.folding import fold_affine, fold_constants
 from darkroast.passes.heads import mask_heads
@@ -83,3 +83,7 @@ def for_training(graph: Graph, *, winograd: bool = False) -> Graph:
     """For PyTorch, with the parameters left as they are."""
     graph = rectify_in_place(fuse_mish(drop_identities(graph)))
     return use_winograd(graph, batched=True) if winograd else graph
+
+
+def for_native_training(graph: Graph) -> Graph:
+    return fuse_gates(fuse_mish(drop_identities(graph)))

@@ -109,6 +109,7 @@ def assemble(request: Request) -> Run:
             )
         job, settings = _caffe_job(open_session, solver, request, precision), solver.settings
         session = job.session
+    job.engine.choose(request.engine)
     _warn_of_unused(request, job, bool(starts))
     if starts:
         _load_start(job, starts, request.partial)

@@ -24,13 +24,13 @@ from darkroast.network.session import Session
 from darkroast.solver import events
 from darkroast.solver.loss_scale import LossScale
 from darkroast.solver.parameters import Parameters
+from darkroast.training.engine import TrainingEngine
 from darkroast.training.step import (
     LOSS,
     LOSS_SCALE,
     Objective,
     TrainingStep,
     gradient_of,
-    interpreter_for,
 )
 
 _HOST = torch.device("cpu")
@@ -50,6 +50,7 @@ class Job(ABC):
         self.tensors = Tensors.of(session.weights, self.device).take(session.graph.params)
         on_tensor_cores = self.device.type == "cuda" and precision != "float32"
         self.parameters = Parameters(session.graph.params, self.tensors, nhwc=on_tensor_cores)
+        self.engine = TrainingEngine(self.parameters, precision)
         self.loss_scale = LossScale() if precision == "float16" else None
         self.test_sessions: list[Session] = []
         self._max_iter, self._precision = max_iter, precision
@@ -124,8 +125,8 @@ class Job(ABC):
         try:
             self._batches.append(self.next_batch())
             self._values = self._run(index, backward=backward, observe=observe)
-        except (RuntimeError, Error) as error:
-            if not _OUT_OF_MEMORY.search(str(error)):
+        except (RuntimeError, Error, MemoryError) as error:
+            if not isinstance(error, MemoryError) and not _OUT_OF_MEMORY.search(str(error)):
                 raise
             raise Error(
                 f"the device {self.device} is out of memory",
@@ -160,13 +161,12 @@ class Job(ABC):
         return values
 
     def _step(self, graph: Graph, learning: tuple[str, ...], observe: bool) -> TrainingStep:
-        wanted, precision = self.values_needed(graph), self._precision
         return TrainingStep(
-            interpreter_for(graph, wanted, self.device, precision, observes=observe),
+            self.engine.interpreter(graph, self.values_needed(graph), learning, observes=observe),
             partial(self.objective, graph),
             self.parameters,
             learning,
-            precision,
+            self._precision,
             self._generator,
             observe,
         )

@@ -30,6 +30,7 @@ class Request:
     stages: Sequence[str] = ()
     allow_python: bool = False
     precision: str | None = None
+    engine: str = "auto"
     rule: str | None = None  # replaces a solver file's type, as pycaffe's solver classes do
     deployed: files.PathLike | None = None  # the prototxt that scores a Caffe net on a `Dataset`
     overrides: Overrides = field(default_factory=Overrides)

@@ -35,11 +35,13 @@ class Solver:
         out: The folder for snapshots, in place of the one that the files name.
         seed: Makes initial weights, augmentation and dropout repeat.
         device: "cpu", "cuda" or "mps". The default is the CPU, or what a solver file asks for.
-        threads: PyTorch's threads, for the whole process.
+        threads: The kernels' threads, and PyTorch's for the whole process.
         workers: The threads that prepare pictures.
         precision: "float32" (the default), "tf32", "float16" or "bfloat16". The weights and the
             tests stay in float32.
         mixed_precision: Short for bfloat16, or for float16 on a GPU that has none.
+        engine: "native" for our CPU kernels wherever a layer has them, or "torch" for PyTorch
+            alone. "auto" takes the kernels where they can run, except for a tiny net.
         test_interval: The iterations between tests; 0 for none.
         dialect, partial, level, stages, allow_python: As for `load`.
     """
@@ -63,6 +65,7 @@ class Solver:
         stages: Sequence[str] = (),
         allow_python: bool = False,
         precision: str | None = None,
+        engine: str = "auto",
     ) -> None:
         starts = [weights] if isinstance(weights, str | os.PathLike) else weights or ()
         self._start(
@@ -83,6 +86,7 @@ class Solver:
                 stages,
                 allow_python,
                 precision,
+                engine,
             )
         )
 

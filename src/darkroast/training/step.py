@@ -1,6 +1,6 @@
 """One pass at one shape: forward, loss and backward, with no word to the host between."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -11,9 +11,7 @@ from darkroast.engines.pytorch.capture import Captured, Values, capturable
 from darkroast.engines.pytorch.interpreter import Interpreter
 from darkroast.engines.pytorch.precision import DTYPES, computing
 from darkroast.engines.pytorch.training_ops import drawing_from
-from darkroast.graph.core import PROGRESS, Graph
-from darkroast.passes.pipelines import for_training
-from darkroast.passes.structure import select
+from darkroast.graph.core import PROGRESS
 from darkroast.solver.parameters import Parameters
 
 # Names for a step's own inputs and results, which no value of a graph has.
@@ -79,17 +77,6 @@ class TrainingStep:
         results = {name: value.detach() for name, value in values.items()}
         results |= {gradient_of(name): found[name] for name in observed if name in found}
         return results | {LOSS: objective.loss.detach()}
-
-
-def interpreter_for(
-    graph: Graph, wanted: Iterable[str], device: torch.device, precision: str, *, observes: bool
-) -> Interpreter:
-    values = [*wanted, *(state.final for state in graph.states)]
-    if observes:
-        values += [port.value for layer in graph.layers for port in layer.outputs]
-        return Interpreter(select(graph, values), device)
-    winograd = device.type == "cpu" and precision == "float32"
-    return Interpreter(for_training(select(graph, values), winograd=winograd), device)
 
 
 def _gradients(objective: Objective, scale: Tensor | None, of: Values) -> Values:

@@ -7,7 +7,7 @@ optional argument is there. A step's record is its kernel's address, its tasks, 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from itertools import count
@@ -67,6 +67,17 @@ class Axis(Struct):
     stride: Int
     before: Int
     dilation: Int
+
+    def inside(self, index: Int, length: Int) -> tuple[Int, Int]:
+        """The bounds of a pool's window, without the padding."""
+        start = index * self.stride - self.before
+        return start.at_least(0), (start + self.size).at_most(length)
+
+    def taps(self, bounds: tuple[Int, Int], unrolled: int | None) -> Iterable[Int]:
+        """When they are unrolled, the last may repeat, which changes no maximum."""
+        if unrolled:
+            return [(bounds[0] + i).at_most(bounds[1] - 1) for i in range(unrolled)]
+        return self.size.code.range(bounds[1], start=bounds[0])
 
 
 class Record(Words):

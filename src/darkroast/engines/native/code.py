@@ -407,8 +407,23 @@ class Code:
     def lane_numbers(self) -> Vector:
         return Vector(self, self.floats([float(lane) for lane in range(self.lanes)]))
 
+    def uniform(self, seed: Int, first: Int) -> Vector:
+        """Random numbers from 0 up to 1: a hash of the seed, and of `first` plus each lane."""
+        builder, kind = self.builder, ir.VectorType(_INT32, self.lanes)
+
+        def each(number: int) -> Any:
+            return kind([number - 2**32 * (number >= 2**31)] * self.lanes)
+
+        start, key = (self.broadcast(builder.trunc(x.value, _INT32)) for x in (first, seed))
+        bits = builder.add(start, kind(list(range(self.lanes))))
+        bits = builder.add(builder.mul(bits, each(0x9E3779B1)), key)
+        for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35):  # MurmurHash3's finaliser
+            bits = builder.mul(builder.xor(bits, builder.lshr(bits, each(shift))), each(factor))
+        return Vector(self, builder.sitofp(builder.lshr(bits, each(8)), self.floats)) * 2.0**-24
+
     def broadcast(self, number: Any) -> Any:
-        first = self.builder.insert_element(self.floats(None), number, _INT32(0))
+        empty = ir.VectorType(number.type, self.lanes)(None)
+        first = self.builder.insert_element(empty, number, _INT32(0))
         return self.builder.shuffle_vector(first, first, ir.VectorType(_INT32, self.lanes)(None))
 
     def variable(self, initial: Held) -> Variable[Held]:

@@ -1,7 +1,7 @@
 """Which nodes the kernels cover, and the stages in which they take turns with ONNX Runtime."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from darkroast.engines.native.kernels.epilogue import OPERATIONS
 from darkroast.graph.core import Graph, Node
@@ -17,27 +17,36 @@ _WIDEST_LRN = 15
 def native_stages(graph: Graph, *, eager: bool = False) -> list[list[Node]]:
     """Each stage needs only what came before it, and what ONNX Runtime can make of that."""
     uses = readers(graph)
-    levels: dict[str, int] = {}  # odd for what a kernel makes
-    stages: dict[int, list[Node]] = {}
     # Only a GEMM is worth the change of layout that starts a stage, unless the kernels are to do
     # all that they can. A graph without any is here because the engine was asked for by name.
     eager |= not any(node.op in GEMMS for node in graph.nodes)
+    levels = take_turns(
+        graph,
+        lambda node: _has_kernel(graph, node, uses[node.outputs[0]]),
+        lambda node: node.op in (*GEMMS, "OnGrid") or (eager and node.op not in VIEWS),
+    )
+    return [levels[level] for level in sorted(levels) if level % 2]
+
+
+def take_turns(
+    graph: Graph, has_kernel: Callable[[Node], bool], may_start: Callable[[Node], bool]
+) -> dict[int, list[Node]]:
+    """The nodes of each turn. The odd turns are the kernels', and the even another engine's."""
+    levels: dict[str, int] = {}
+    turns: dict[int, list[Node]] = {}
     for node in graph.nodes:
         level = max((levels.get(name, 0) for name in node.reads()), default=0)
-        may_start = node.op in (*GEMMS, "OnGrid") or (eager and node.op not in VIEWS)
-        if (level % 2 or may_start) and _has_kernel(graph, node, uses[node.outputs[0]]):
-            level |= 1
-            stages.setdefault(level, []).append(node)
-        else:
-            level += level % 2
+        is_native = (level % 2 or may_start(node)) and has_kernel(node)
+        level = level | 1 if is_native else level + level % 2
+        turns.setdefault(level, []).append(node)
         levels |= dict.fromkeys(node.outputs, level)
-    return [stages[level] for level in sorted(stages)]
+    return turns
 
 
 def _has_kernel(graph: Graph, node: Node, its_readers: Sequence[Node | None]) -> bool:
     constants, op = graph.constants, node.op
     maps = [name for name in node.inputs if name and name not in constants]
-    if not maps or not all(_is_map(graph, name) for name in (*maps, *node.outputs)):
+    if not maps or not all(is_map(graph, name) for name in (*maps, *node.outputs)):
         return False
     source, target = graph.shape(maps[0]), graph.shape(node.outputs[0])
     if op == "Concat":
@@ -73,7 +82,7 @@ def _is_dense_layer(graph: Graph, node: Node) -> bool:
     return node.op == "Gemm" and all(name in graph.constants for name in node.inputs[1:] if name)
 
 
-def _is_map(graph: Graph, name: str) -> bool:
+def is_map(graph: Graph, name: str) -> bool:
     kind = graph.types[name]
     is_fixed = all(isinstance(size, int) and size > 0 for size in kind.shape)
     return kind.dtype == "float32" and len(kind.shape) in (2, 4) and is_fixed

@@ -19,7 +19,13 @@ from darkroast.engines.native.kernels import (
     winograd,
 )
 from darkroast.engines.native.kernels.epilogue import Epilogue
-from darkroast.engines.native.kernels.operations import Convolution, ConvWeights, Pool, Windowed
+from darkroast.engines.native.kernels.operations import (
+    Convolution,
+    ConvWeights,
+    Pool,
+    PoolKind,
+    Windowed,
+)
 from darkroast.engines.native.plan import CallerArray, Plan, View
 from darkroast.graph.core import Array, Graph, Node
 from darkroast.graph.windows import Window
@@ -209,12 +215,9 @@ def _operation(
     assert node
     source = views[node.inputs[0]]
     epilogue = epilogue_of(plan, graph, group, views, source.grid if "Max" in node.op else None)
-    windows = _windows(node, source)
+    windows = windows_of(node, (source.height, source.width))
     if not group.affine:
-        if "Max" in node.op:
-            return Pool(source, windows, epilogue, "max")
-        counts_padding = node.attrs.get("count_include_pad")
-        return Pool(source, windows, epilogue, "padded mean" if counts_padding else "mean")
+        return Pool(source, windows, epilogue, pool_kind(node))
     weights = graph.constants[node.inputs[1]]
     if node.op == "Gemm":
         weights = weights if node.attrs["transB"] else weights.T
@@ -261,10 +264,16 @@ def _add_other(plan: Plan, graph: Graph, group: Group, views: Views) -> None:
             pools.copy(plan, source, epilogue)
 
 
-def _windows(node: Node, source: View) -> list[Window]:
+def pool_kind(node: Node) -> PoolKind:
+    if "Max" in node.op:
+        return "max"
+    return "padded mean" if node.attrs.get("count_include_pad") else "mean"
+
+
+def windows_of(node: Node, sizes: Sequence[int]) -> list[Window]:
     attrs = node.attrs
     if "kernel_shape" not in attrs:
-        return [Window(source.height), Window(source.width)]
+        return list(map(Window, sizes))
     pads, dilations = attrs["pads"], attrs.get("dilations", (1, 1))
     return [
         Window(size, stride, before, after, dilation)

@@ -11,7 +11,7 @@ from darkroast.graph.core import Array
 HUGE_PAGE = 2**21
 
 
-def _allocate(size: int) -> Array:
+def allocate(size: int) -> Array:
     """Bytes of any content, with room for a vector's read past the end.
 
     On Linux, NumPy asks for huge pages from 4 MB up. They spare the TLB, and spread a map evenly
@@ -22,11 +22,18 @@ def _allocate(size: int) -> Array:
     return padded[-padded.ctypes.data % unit :][:size]
 
 
+def size_of(offsets: Mapping[Region, int]) -> int:
+    return max((at + region.nbytes for region, at in offsets.items()), default=0)
+
+
 class Block:
-    def __init__(self, offsets: Mapping[Region, int]) -> None:
+    def __init__(self, offsets: Mapping[Region, int], memory: Array | None = None) -> None:
         self._offsets = offsets
-        self._bytes = _allocate(max((at + r.nbytes for r, at in offsets.items()), default=0))
-        for region in offsets:
+        self._bytes = allocate(size_of(offsets)) if memory is None else memory
+        self.clear()
+
+    def clear(self) -> None:
+        for region in self._offsets:
             if region.kind == "reserved":
                 self[region].fill(0)
 
@@ -43,8 +50,12 @@ def in_a_row(used: Iterable[Region]) -> dict[Region, int]:
 
 
 def overlaid(steps: Sequence[Step], *reserved: Region) -> dict[Region, int]:
-    """Places for a run's regions. A passing one takes the first gap, which is still in cache."""
-    moments = [[r for r in regions(step) if r.kind != "weights"] for step in steps]
+    """Places for a run's regions, but for its weights."""
+    return sharing([[r for r in regions(s) if r.kind != "weights"] for s in steps], *reserved)
+
+
+def sharing(moments: Sequence[Sequence[Region]], *reserved: Region) -> dict[Region, int]:
+    """A region that is not reserved takes the first gap, which is still in cache."""
     offsets = in_a_row(r for used in (reserved, *moments) for r in used if r.kind == "reserved")
     floor = sum(region.nbytes for region in offsets)
     last_use = {region: moment for moment, used in enumerate(moments) for region in used}

@@ -36,6 +36,7 @@ _SAME_IN_TORCH: dict[str, Callable[..., Any]] = {
     "Round": torch.round,
     "Sigmoid": torch.sigmoid,
     "Softplus": F.softplus,
+    "Swish": F.silu,
     "Sqrt": torch.sqrt,
     "Sub": torch.sub,
     "Tanh": torch.tanh,

@@ -36,6 +36,15 @@ def drawing_from(generator: torch.Generator) -> Iterator[None]:
         _generator.reset(token)
 
 
+def current_generator() -> torch.Generator | None:
+    return _generator.get()
+
+
+@implements("Dropout")
+def dropout(x: Tensor, *, probability: float) -> Tensor:
+    return x * ((uniform(x, list(x.shape)) >= probability) / (1 - probability))
+
+
 @implements("Uniform", on_host=(1,))
 def uniform(like: Tensor, shape: list[int]) -> Tensor:
     return torch.rand(shape, generator=_generator.get(), device=like.device)

@@ -27,7 +27,7 @@ class Epilogue:
     target: View
     operations: Operations = ()
     tensors: list[View] = field(default_factory=list)
-    by_channel: list[Array] = field(default_factory=list)
+    by_channel: list[Array | View] = field(default_factory=list)
 
     def append(self, operation: str, *operands: Operand) -> Operand:
         self.operations += ((operation, operands),)

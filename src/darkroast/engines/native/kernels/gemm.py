@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from darkroast.engines.native.arguments import Struct
-from darkroast.engines.native.code import Code, Floats, Int, Integer, Vector
+from darkroast.engines.native.code import Code, Floats, Int, Integer, Vector, Words
 from darkroast.engines.native.kernels.epilogue import Output, Result
 from darkroast.engines.native.kernels.operations import ConvWeights
 from darkroast.engines.native.plan import Plan, Region, ceil_div, round_up
@@ -202,21 +202,27 @@ class Unpacked(Struct):
     outputs: Int
     inputs: Int
     taps: Int
+    strides: list[Int]  # from one output to the next, and from one input
+    offsets: Words  # of the taps
 
     def load(self, first: Int, channel: Int, tap: Integer) -> Vector:
         """Of a vector's worth of outputs. Past the last, it is repeated, with a scale of 0."""
         outputs = [(first + lane).at_most(self.outputs - 1) for lane in range(first.code.lanes)]
-        starts = [output * self.inputs * self.taps for output in outputs]
-        weights = (self.weights + channel * self.taps + tap).gather(starts)
+        starts = [output * self.strides[0] for output in outputs]
+        weights = (self.weights + channel * self.strides[1] + self.offsets[tap]).gather(starts)
         return (
             weights * (self.scale + first.at_most(self.outputs)).load() if self.scale else weights
         )
 
 
 def unpacked(plan: Plan, filters: ConvWeights) -> dict[str, object]:
-    outputs, inputs = filters.weights.shape[:2]
+    """The weights are read where they lie, in whatever order."""
+    weights = np.require(filters.weights, np.float32, ["A"])
+    (outputs, inputs, *window), strides = weights.shape, [step // 4 for step in weights.strides]
     return {
-        "weights": np.require(filters.weights, np.float32, ["C", "A"]),
+        "weights": weights,
+        "strides": strides[:2],
+        "offsets": np.array(strides[2:], np.int64) @ np.indices(window, np.int64).reshape(2, -1),
         "scale": plan.by_channel(filters.scale, outputs) if filters.zero is None else None,
         "outputs": outputs,
         "inputs": inputs,
@@ -227,7 +233,9 @@ def unpacked(plan: Plan, filters: ConvWeights) -> dict[str, object]:
 def pack(plan: Plan, filters: ConvWeights, width: int, *, by_tap: bool = True) -> Region:
     """Panels, in which the inputs of each tap are together, or else the taps of each input."""
     depth, count = filters.weights[0].size, ceil_div(len(filters.weights), width)
-    source = unpacked(plan, filters) | ({} if by_tap else {"inputs": depth, "taps": 1})
+    if not by_tap:
+        filters = replace(filters, weights=filters.weights.reshape(-1, depth, 1, 1))
+    source = unpacked(plan, filters)
     packed = Region(count * width * depth, "weights")
     plan.packing[packed] = plan.step(_pack, count, source=source, packed=packed, width=width)
     return packed

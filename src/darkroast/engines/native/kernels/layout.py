@@ -1,6 +1,7 @@
 """Between the caller's NCHW arrays and the engine's own maps."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -43,7 +44,7 @@ def _move_singly(code: Code, slot: Words, view: NHWC, is_output: bool) -> None:
             target.store_first(source.load_broadcast(), 1)
 
 
-def _transposed(square: Sequence[Vector]) -> Sequence[Vector]:
+def transposed(square: Sequence[Vector]) -> Sequence[Vector]:
     half = len(square) // 2
     for _ in range(half.bit_length()):
         square = [x for a, b in zip(square[:half], square[half:]) for x in a.interleaved(b)]
@@ -62,7 +63,7 @@ def _transpose(code: Code, slot: Words, view: NHWC, blocks: Int, is_output: bool
             theirs = [row + pixel for row in rows]
             ours = [view.at(picture * plane + pixel + i, channel) for i in range(lanes)]
             sources, targets = (ours, theirs) if is_output else (theirs, ours)
-            square = _transposed([source.load() for source in sources])
+            square = transposed([source.load() for source in sources])
             for target, vector in reversed(list(zip(targets, square))):
                 target.store(vector)
 
@@ -78,7 +79,7 @@ class Padded(Struct):
 
 def pad(
     plan: Plan, port: CallerArray, windows: Sequence[Window], grid: Grid | None
-) -> dict[str, object]:
+) -> dict[str, Any]:
     """Copy an input, and give its `Padded`. On a grid, its levels make one plane of words."""
     batch, channels, *sizes = port.shape
     if grid:

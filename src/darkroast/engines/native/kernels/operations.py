@@ -9,6 +9,8 @@ from darkroast.engines.native.plan import CallerArray, View, ceil_div
 from darkroast.graph.core import Array
 from darkroast.graph.windows import Window
 
+PoolKind = Literal["max", "mean", "padded mean"]  # the last counts the padding
+
 
 @dataclass(frozen=True)
 class ConvWeights:
@@ -41,7 +43,7 @@ class Windowed:
 
 @dataclass(frozen=True)
 class Pool(Windowed):
-    kind: Literal["max", "mean", "padded mean"]  # the last counts the padding
+    kind: PoolKind
 
 
 @dataclass(frozen=True)

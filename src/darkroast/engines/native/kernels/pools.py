@@ -1,7 +1,7 @@
 """Kernels without weights: pools, copies, softmax and local response normalisation."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -56,24 +56,17 @@ def _pool(
     kind: str,
     unrolled: tuple[int, int] | None,
 ) -> None:
-    def covered(bounds: tuple[Int, Int], axis: int) -> Iterable[Int]:
-        if unrolled:  # a pixel that is read twice changes no maximum
-            return [(bounds[0] + i).at_most(bounds[1] - 1) for i in range(unrolled[axis])]
-        return code.range(bounds[1], start=bounds[0])
-
     target, (down, across) = output.target, windows
     for leftmost, picture, row in lines.rows(code, target):
-        top = row * down.stride - down.before
-        rows = top.at_least(0), (top + down.size).at_most(source.height)
+        rows = down.inside(row, source.height)
         for column in code.range(target.width):
-            left = column * across.stride - across.before
-            columns = left.at_least(0), (left + across.size).at_most(source.width)
+            columns = across.inside(column, source.width)
             inside = (rows[1] - rows[0]) * (columns[1] - columns[0])
             count = (inside if kind == "mean" else down.size * across.size).to_vector()
             for channel in code.range(target.channels, step=code.lanes):
                 total = code.variable(code.vector(-math.inf if kind == "max" else 0))
-                for y in covered(rows, 0):
-                    for x in covered(columns, 1):
+                for y in down.taps(rows, unrolled and unrolled[0]):
+                    for x in across.taps(columns, unrolled and unrolled[1]):
                         pixel = (picture * source.height + y) * source.width + x
                         value: Vector = source.at(pixel, channel).load()
                         total.value = (

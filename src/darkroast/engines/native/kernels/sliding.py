@@ -18,17 +18,20 @@ from darkroast.engines.native.kernels.epilogue import Finish, Output
 from darkroast.engines.native.kernels.gemm import Panels, Prefetcher, PrefetchRate, row_groups
 from darkroast.engines.native.kernels.operations import Convolution, Pool, Windowed
 from darkroast.engines.native.plan import Plan, Step, View, ceil_div, round_up
+from darkroast.graph.windows import Window
 
 _MOST_TAPS, _MOST_EXTENT = 49, 40
 _MOST_DEPTH = 256  # of a convolution before: a deeper one gains less than its ragged rows cost
 _RUNS = 10, 8, 7  # neighbours that are made at once, sharing their inputs
 
 
+def fits(windows: Sequence[Window]) -> bool:
+    widest = max(max(w.extent, w.stride) for w in windows)
+    return math.prod(w.size for w in windows) <= _MOST_TAPS and widest <= _MOST_EXTENT
+
+
 def can_slide(operation: Windowed) -> bool:
-    windows = operation.windows
-    if math.prod(w.size for w in windows) > _MOST_TAPS:
-        return False
-    if max(max(w.extent, w.stride) for w in windows) > _MOST_EXTENT:
+    if not fits(operation.windows):
         return False
     if isinstance(operation, Pool):
         return operation.kind == "max"

@@ -118,3 +118,12 @@ def transform_output(form: Form, points: Sequence[Vector]) -> list[Vector]:
         parts.append(_mix(_factors(form.m, taps)[2], points[:count]))
         points = points[count:]
     return [reduce(add, terms) for terms in zip(*parts)]
+
+
+def untransform_kernel(form: Form, points: Sequence[Vector]) -> Sequence[Vector]:
+    """The transpose of `transform_kernel`, as gradients go. For a stride of 1, as is the next."""
+    return _mix([matrix.T for matrix in _factors(form.m, form.r)[1][::-1]], points)
+
+
+def untransform_output(form: Form, pixels: Sequence[Vector]) -> Sequence[Vector]:
+    return _mix([matrix.T for matrix in _factors(form.m, form.r)[2][::-1]], pixels)
