@@ -202,19 +202,18 @@ def startup():
 
 
 def training():
-    _, job = prepare("yolov4-tiny", batch=4)
-    for threads in arguments.threads:
-        results = compete(
-            dict.fromkeys(["darkroast_training", "pytorch_training"], sys.executable),
-            {**job, "threads": threads},
-            arguments.rounds,
-        )
-        show(f"a training step of yolov4-tiny, {threads} threads", results)
-        if darknet_program():
-            seconds = nets.darknet_step(
-                darknet_program(), {**job, "threads": threads}, find("dog.jpg")
-            )
-            print(f"  darknet: {seconds / results['darkroast_training'][0]:.2f}x")
+    names = "darkroast_training", "pytorch_training", "darkroast_training_on_torch"
+    for name, batch in nets.TRAINING_BATCHES.items():
+        net, job = prepare(name, batch)
+        last = net.layers[-1]
+        job["classes"] = last.shape[1] if last.type == "softmax" else 0
+        for threads in arguments.threads:
+            job["threads"] = threads
+            results = compete(dict.fromkeys(names, sys.executable), job, arguments.rounds)
+            show(f"a training step of {name}, batch {batch}, {threads} threads", results)
+            if darknet_program() and not job["classes"]:
+                seconds = nets.darknet_step(darknet_program(), job, find("dog.jpg"))
+                print(f"  darknet: {seconds / results['darkroast_training'][0]:.2f}x")
 
 
 def lenet():

@@ -23,6 +23,8 @@ NETS = {
     "mobilenet-v2": ("mobilenet_v2_deploy.prototxt", 224),
     "mobilenet-ssd": ("MobileNetSSD_deploy.prototxt", 300),
 }
+SOURCES = {**NETS, "resnet18": ("resnet18.cfg", 256)}
+TRAINING_BATCHES = {"yolo-fastest-1.1": 8, "yolov4-tiny": 4, "resnet18": 8}
 
 
 def find(folder, pattern):
@@ -36,13 +38,14 @@ def find(folder, pattern):
 
 def prepare(folder, scratch, name, batch=1):
     """Write a net at its benchmark size, with seeded weights and an input."""
-    source, size = find(folder, NETS[name][0]), NETS[name][1]
+    source, size = find(folder, SOURCES[name][0]), SOURCES[name][1]
     text = re.sub(r"(?m)^(width|height) *=.*", rf"\1={size}", source.read_text())
     text = re.sub(
         r"(?m)^subdivisions *=.*",
         "subdivisions=1",
         re.sub(r"(?m)^batch *=.*", f"batch={batch}", text),
     )
+    text = re.sub(r"(?m)^random *=.*", "random=0", text)
     # Not every peer has SSD's priors and NMS, so all stop at its boxes' offsets and scores.
     layers = re.split(r"(?m)^(?=layer ?{)", text)
     text = "".join(x for x in layers if not re.search("priorbox|DetectionOutput", x))

@@ -96,54 +96,33 @@ def darknet(job, x):
     ]
 
 
-def darkroast_training(job, x):
+def darkroast_training(job, x, engine="auto"):
     import darkroast
 
-    truth = np.tile([0.5, 0.5, 0.2, 0.3, 1], (len(x), 1, 1))
-    solver = darkroast.Solver(job["definition"], data=[(x, truth)], threads=job["threads"])
+    boxes = np.tile([0.5, 0.5, 0.2, 0.3, 1], (len(x), 1, 1))
+    truth = np.eye(job["classes"], dtype=np.float32)[: len(x)] if job["classes"] else boxes
+    options = {"data": [(x, truth)], "threads": job["threads"], "engine": engine}
+    solver = darkroast.Solver(job["definition"], **options)
     return lambda: solver.step() and []
 
 
-def pytorch_training(job, x):
-    """The same layers as plain modules, channels-last, with no loss but a sum."""
-    import torch
-    from torch import nn
+def darkroast_training_on_torch(job, x):
+    return darkroast_training(job, x, "torch")
 
-    import darkroast
+
+def pytorch_training(job, x):
+    """The same layers as plain modules, channels-last, with no loss but a mean."""
+    import plain_torch
+    import torch
 
     torch.set_num_threads(job["threads"])
-    net, blocks = darkroast.load(job["definition"]), nn.ModuleDict()
-    for layer in net.layers:
-        if layer.type == "convolutional":
-            filters, channels, size, _ = net.params[layer.name][-1].shape
-            has_norm, stride = (
-                len(net.params[layer.name]) > 2,
-                net.shapes[layer.inputs[0]][2] // layer.shape[2],
-            )
-            rest = [nn.BatchNorm2d(filters), nn.LeakyReLU(0.1, inplace=True)] if has_norm else []
-            blocks[layer.name] = nn.Sequential(
-                nn.Conv2d(channels, filters, size, stride, size // 2, bias=not has_norm), *rest
-            )
-        elif layer.type != "route":
-            blocks[layer.name] = {
-                "maxpool": nn.MaxPool2d(2),
-                "upsample": nn.Upsample(scale_factor=2),
-                "yolo": nn.Identity(),
-            }[layer.type]
-    optimiser = torch.optim.SGD(
-        blocks.to(memory_format=torch.channels_last).parameters(), 1e-9, 0.9, weight_decay=5e-4
-    )
+    net = plain_torch.Net(job["definition"]).to(memory_format=torch.channels_last)
+    optimiser = torch.optim.SGD(net.parameters(), 1e-9, 0.9, weight_decay=5e-4)
 
     def run():
-        values = {"input": torch.from_numpy(x).to(memory_format=torch.channels_last)}
-        for layer in net.layers:
-            inputs = [values[name] for name in layer.inputs]
-            y = torch.cat(inputs, 1) if len(inputs) > 1 else inputs[0]
-            values[layer.name] = (
-                blocks[layer.name](y) if layer.name in blocks else y[:, -layer.shape[1] :]
-            )
         optimiser.zero_grad()
-        sum(values[name].mean() for name in net.outputs).backward()
+        outputs = net(torch.from_numpy(x).to(memory_format=torch.channels_last))
+        sum(output.mean() for output in outputs).backward()
         optimiser.step()
         return []
 

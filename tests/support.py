@@ -24,6 +24,11 @@ needs_native = pytest.mark.skipif(
     bool(unsupported_reason()), reason=f"the native engine: {unsupported_reason()}"
 )
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+TRAINERS = [
+    pytest.param({"device": "cpu", "engine": "torch"}, id="cpu"),
+    pytest.param({"device": "cpu", "engine": "native"}, id="native", marks=needs_native),
+    pytest.param({"device": "cuda"}, id="cuda", marks=needs_gpu),
+]
 ENGINES = [
     *(pytest.param({"engine": name}, id=name) for name in ("onnxruntime", "torch", "openvino")),
     pytest.param({"engine": "native"}, id="native", marks=needs_native),

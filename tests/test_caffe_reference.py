@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from engine_runs import running_on
-from support import DEVICES, ENGINES, REFERENCE, assert_close, cases, under, write
+from support import DEVICES, ENGINES, REFERENCE, TRAINERS, assert_close, cases, under, write
 
 import darkroast
 
@@ -125,13 +125,13 @@ def with_final_snapshot(name):
     return write(name, "\n".join(lines))
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("options", TRAINERS)
 @pytest.mark.parametrize("case", cases("caffe", "solver"))
-def test_solver(case, device):
+def test_solver(case, options):
     recorded = case.open()
     assert_run(
         darkroast.Solver(
-            with_final_snapshot("solver.prototxt"), weights="net.caffemodel", device=device
+            with_final_snapshot("solver.prototxt"), weights="net.caffemodel", **options
         ),
         recorded,
     )

@@ -5,7 +5,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 from engine_runs import running_on
-from support import DEVICES, ENGINES, REFERENCE, Case, assert_close, cases, cfg, under, write
+from support import (
+    ENGINES,
+    REFERENCE,
+    TRAINERS,
+    Case,
+    assert_close,
+    cases,
+    cfg,
+    under,
+    write,
+)
 
 import darkroast
 
@@ -90,11 +100,11 @@ def solver_for(case, recorded, **options):
     return solver
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("options", TRAINERS)
 @pytest.mark.parametrize("case", cases("darknet", "train"))
-def test_train(case, device):
+def test_train(case, options):
     recorded = case.open()
-    solver, losses = solver_for(case, recorded, device=device), []
+    solver, losses = solver_for(case, recorded, **options), []
     for steps, expected in (1, "after_1.weights"), (2, "after_3.weights"):
         losses += solver.step(steps)
         path = solver.snapshot()

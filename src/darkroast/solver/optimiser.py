@@ -1,6 +1,6 @@
 """From gradients to new weights: clipping, decay, the rule, and what is frozen."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 
 import torch
@@ -10,6 +10,8 @@ from darkroast.engines.pytorch.capture import Captured, Values
 from darkroast.solver.parameters import Multipliers, Parameters
 from darkroast.solver.rules import RULES, Update
 from darkroast.solver.settings import Settings
+
+_CPU_SPAN = 2**17
 
 
 class Optimiser:
@@ -44,6 +46,14 @@ class Optimiser:
             enabled=self.rule.takes_tensors,
         )
 
+    def _spans(self, moving: Sequence[Multipliers]) -> Iterator[tuple[Multipliers, slice]]:
+        """On a CPU, each is short enough to stay in cache through all of the rule's operations."""
+        for group in moving:
+            whole = self.parameters.groups[group]
+            size = _CPU_SPAN * torch.get_num_threads() if self._step.is_cpu else whole.stop + 1
+            for start in range(whole.start, whole.stop, size):
+                yield group, slice(start, min(start + size, whole.stop))
+
     def _update(self, settings: Settings, moving: Sequence[Multipliers], inputs: Values) -> Values:
         norm = self.parameters.gradient_norm()
         is_good = (norm + inputs["loss"]).isfinite().float()
@@ -51,8 +61,7 @@ class Optimiser:
         # Caffe clips the sum over the passes, before averaging it and before the decay.
         if (limit := settings.clip_gradients) is not None:
             scale = scale * torch.where(norm > limit, limit / norm, 1)
-        for group in moving:
-            span = self.parameters.groups[group]
+        for group, span in self._spans(moving):
             weights = self.parameters.values[span]
             gradient = self.parameters.gradient[span].nan_to_num(0, 0, 0).mul_(scale)
             if strength := settings.weight_decay * group.decay_mult:

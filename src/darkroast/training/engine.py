@@ -61,11 +61,6 @@ class TrainingEngine:
 
         return Workspace()
 
-    def release(self) -> None:
-        """Give up the passes' memory, for other work to use until the next pass."""
-        if "_workspace" in vars(self):
-            self._workspace.release()
-
     def _on_kernels(self, graph: Graph, learning: Collection[str]) -> Graph:
         from darkroast.engines.native.learning.program import Program
         from darkroast.engines.native.target import host

@@ -1,6 +1,9 @@
 """Giving regions their places in one block."""
 
+import mmap
+import sys
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -11,7 +14,7 @@ from darkroast.graph.core import Array
 HUGE_PAGE = 2**21
 
 
-def allocate(size: int) -> Array:
+def _allocate(size: int) -> Array:
     """Bytes of any content, with room for a vector's read past the end.
 
     On Linux, NumPy asks for huge pages from 4 MB up. They spare the TLB, and spread a map evenly
@@ -22,6 +25,19 @@ def allocate(size: int) -> Array:
     return padded[-padded.ctypes.data % unit :][:size]
 
 
+def mapped(size: int) -> Array:
+    """As `_allocate`, but the system gets it back at once, whatever the allocator's settings."""
+    try:
+        pages = mmap.mmap(-1, size + 2 * HUGE_PAGE, access=mmap.ACCESS_COPY)
+    except OSError as error:
+        raise MemoryError(f"{size} bytes") from error
+    if sys.platform == "linux":
+        with suppress(OSError):  # a kernel without huge pages
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    padded = np.frombuffer(pages, np.uint8)
+    return padded[-padded.ctypes.data % HUGE_PAGE :][:size]
+
+
 def size_of(offsets: Mapping[Region, int]) -> int:
     return max((at + region.nbytes for region, at in offsets.items()), default=0)
 
@@ -29,7 +45,7 @@ def size_of(offsets: Mapping[Region, int]) -> int:
 class Block:
     def __init__(self, offsets: Mapping[Region, int], memory: Array | None = None) -> None:
         self._offsets = offsets
-        self._bytes = allocate(size_of(offsets)) if memory is None else memory
+        self._bytes = _allocate(size_of(offsets)) if memory is None else memory
         self.clear()
 
     def clear(self) -> None:

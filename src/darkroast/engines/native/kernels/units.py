@@ -203,7 +203,13 @@ def forward(plan: Plan, unit: Unit, target: View) -> None:
             bias=unit.bias,
             numbers=plan.by_channel(np.array(numbers), len(numbers)),
         )
-    plan.add(_forward, sweep["tasks"], unit=_arguments(plan, unit), target=target)
+    apply(plan, unit, target)
+
+
+def apply(plan: Plan, unit: Unit, target: View) -> None:
+    """With the factors and the dropout of the last `forward`."""
+    plan = plan.for_channels(target.channels)
+    plan.add(_forward, _sweep(plan, target)["tasks"], unit=_arguments(plan, unit), target=target)
 
 
 class _Moments(Struct):

@@ -22,6 +22,7 @@ from darkroast.engines.native.plan import CallerArray, Plan, Step, View
 from darkroast.graph.core import Array, Node
 from darkroast.graph.windows import Window
 
+_LARGE_MAP = 2**22  # bytes
 Backward = Callable[[View], None]  # adds the steps that take a result's gradient to the operands
 
 
@@ -55,6 +56,7 @@ class StageLowering:
         self._views = Views(plan, replace(self._graph, nodes=joins))
         self._gradients: dict[str, View] = {}  # the sums so far. One view may serve several values.
         self._convolved: set[str] = set()
+        self._units: dict[str, Unit] = {}  # by their results
         self.forward, self.backward = Pass(), Pass()
 
         tape = [(group[-1].outputs[0], self._add(group)) for group in stage.groups]
@@ -147,14 +149,22 @@ class StageLowering:
             if (of_bias := self._by_channel_gradient(bias)) is not None:
                 units.add_parameter_gradients(plan, Unit(gradient), gradient, None, of_bias)
             if self._learns(weights):
-                convolutions.weight_gradient(
-                    plan, convolution, gradient, self._of_parameters[weights]
-                )
+                own = replace(convolution, source=self._recalled(name, convolution))
+                convolutions.weight_gradient(plan, own, gradient, self._of_parameters[weights])
             self._contribute(
                 name, partial(convolutions.input_gradient, plan, convolution, gradient)
             )
 
         return backward
+
+    def _recalled(self, name: str, convolution: Convolution) -> View:
+        """A net of cheap layers is mostly maps, so its large ones are made again, not kept."""
+        source, unit = convolution.source, self._units.get(name)
+        is_cheap = convolution.is_depthwise or convolution.is_pointwise
+        is_spare = len(self._coverage.uses[name]) == 1 and source.region.nbytes > _LARGE_MAP
+        if unit and not unit.shortcut and is_cheap and is_spare:
+            units.apply(self._plan, unit, source := self._like(source))
+        return source
 
     def _unit(self, group: Sequence[Node], target: View) -> Backward:
         plan, name = self._plan, group[0].inputs[0]
@@ -183,6 +193,7 @@ class StageLowering:
             last = node.outputs[0]
         unit.scale, unit.bias = (self._by_channel(x) if x else None for x in (scale, bias))
         units.forward(plan, unit, target)
+        self._units[last] = unit
 
         def backward(gradient: View) -> None:
             # Without an activation, the shortcut need not be kept.

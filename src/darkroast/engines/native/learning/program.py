@@ -10,7 +10,7 @@ import numpy as np
 from darkroast.engines.native.arguments import regions
 from darkroast.engines.native.learning.lowering import Pass, StageLowering
 from darkroast.engines.native.learning.stages import Coverage, Stage
-from darkroast.engines.native.memory import Block, allocate, sharing, size_of
+from darkroast.engines.native.memory import Block, mapped, sharing, size_of
 from darkroast.engines.native.plan import Plan, Region, View
 from darkroast.engines.native.target import Target
 from darkroast.engines.native.threads import BoundSteps, scratch_for
@@ -80,21 +80,17 @@ class Workspace:
     """Programs for several input sizes take turns in one block, which fits the largest."""
 
     def __init__(self) -> None:
-        self._memory = allocate(0)
+        self._memory = np.empty(0, np.uint8)
         self._bound: WeakKeyDictionary[Program, Bound] = WeakKeyDictionary()
         self._last: Bound | None = None
 
     def enter(self, program: Program) -> Bound:
         if (size := size_of(program.layout)) > len(self._memory):
-            self.release()
-            self._memory = allocate(size)
+            self._bound.clear()
+            self._memory, self._last = mapped(size), None
         if program not in self._bound:
             self._bound[program] = Bound(program, self._memory)
         elif self._bound[program] is not self._last:
             self._bound[program].block.clear()
         self._last = self._bound[program]
         return self._last
-
-    def release(self) -> None:
-        self._bound.clear()
-        self._memory, self._last = allocate(0), None
