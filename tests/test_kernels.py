@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import assert_close, needs_native, noise
-from test_native_training import EVERY_KERNEL, regression
+from test_native_training import EVERY_KERNEL, conv, regression
 
 from darkroast.engines.native import jit, lowering, memory, peak, resizing, threads
 from darkroast.engines.native.arguments import words
@@ -294,7 +294,9 @@ def test_every_kernel_compiles_for_other_systems(system, monkeypatch):
     for plan in plans:
         Executable(plan)
     monkeypatch.setattr("darkroast.engines.native.target.host", lambda: target)
-    start = regression([*EVERY_KERNEL, "maxpool"], batch=4, width=75, height=70)
+    start = regression(
+        [*EVERY_KERNEL, "maxpool", conv(5, 3, "stride=2")], batch=4, width=75, height=70
+    )
     run_of(start(engine="native")).job.run_pass(0, 0, backward=True, observe=False)
     peak.peak_flops(target)
     resizing._resizer.__wrapped__(target, (20, 20, 3), 20, 20, True)

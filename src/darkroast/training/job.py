@@ -15,6 +15,7 @@ from torch import Tensor
 from darkroast.data.prefetch import Stream
 from darkroast.engines.pytorch.capture import Captured, Values, is_crowded
 from darkroast.engines.pytorch.devices import find_device
+from darkroast.engines.pytorch.interpreter import Interpreter
 from darkroast.engines.pytorch.runner import Tensors, to_tensor
 from darkroast.engines.pytorch.training_ops import seed_of
 from darkroast.errors import Error
@@ -56,6 +57,8 @@ class Job(ABC):
         self._max_iter, self._precision = max_iter, precision
         self._generator = torch.Generator(self.device)
         self._steps: LRUCache[Hashable, Captured] = LRUCache(32)
+        # Steps that differ only in the room for boxes share these.
+        self._interpreters: LRUCache[Hashable, Interpreter] = LRUCache(32)
         self._batches: list[PassInput] = []  # of the current iteration
         self._values: Values = {}  # of the last pass
         self._iteration = 0
@@ -161,8 +164,13 @@ class Job(ABC):
         return values
 
     def _step(self, graph: Graph, learning: tuple[str, ...], observe: bool) -> TrainingStep:
+        if (key := (graph, learning, observe)) not in self._interpreters:
+            wanted = self.values_needed(graph)
+            self._interpreters[key] = self.engine.interpreter(
+                graph, wanted, learning, observes=observe
+            )
         return TrainingStep(
-            self.engine.interpreter(graph, self.values_needed(graph), learning, observes=observe),
+            self._interpreters[key],
             partial(self.objective, graph),
             self.parameters,
             learning,
