@@ -299,7 +299,7 @@ def test_every_kernel_compiles_for_other_systems(system, monkeypatch):
     )
     run_of(start(engine="native")).job.run_pass(0, 0, backward=True, observe=False)
     peak.peak_flops(target)
-    resizing._resizer.__wrapped__(target, (20, 20, 3), 20, 20, True)
+    resizing._interpolator.__wrapped__(target, 64)
 
     folder = Path(jit.__file__).parent
     sources = "".join(path.read_text() for path in folder.glob("**/*.py"))

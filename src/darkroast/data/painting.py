@@ -1,10 +1,14 @@
-"""Painting a planned batch with NumPy, which `device_painting` is checked against."""
+"""Painting a planned batch on the CPU, which `device_painting` is checked against."""
+
+from collections.abc import Callable
 
 import numpy as np
 
 from darkroast.data.distortions import add_noise, gaussian_blur, shift_hsv
 from darkroast.data.patches import EDGE, BatchPlan, Patch
+from darkroast.engines import native
 from darkroast.graph.core import Array
+from darkroast.images import fitting
 
 
 def paint(plan: BatchPlan) -> Array:
@@ -57,24 +61,20 @@ def _taps(centres: Array, side: int) -> tuple[Array, ...]:
     )
 
 
+def _interpolation() -> Callable[[Array, fitting.Taps, fitting.Taps], Array]:
+    if native.unsupported_reason():
+        return fitting.interpolate
+    from darkroast.engines.native.resizing import interpolate
+
+    return interpolate
+
+
 def _upright(pixels: Array, patch: Patch) -> Array:
-    (a, _, c, _, e, f), (height, width, channels) = patch.matrix, pixels.shape
+    (a, _, c, _, e, f), (height, width, _) = patch.matrix, pixels.shape
     x, y = _centres(patch)
     left, right, across, beside = _taps(a * x + c, width)
     top, bottom, down, beyond = _taps(e * y + f, height)
-    flat, plane = pixels.reshape(height, -1), np.arange(channels)[:, None]
-    # Picking before converting keeps the arithmetic to the patch's size, not the picture's.
-    columns = np.concatenate([left * channels + plane, right * channels + plane]).ravel()
-    corners = flat[np.concatenate([top, bottom])].take(columns, axis=1).astype(np.float32)
-    upper, lower = corners.reshape(2, len(top), 2, channels, len(left))
-    lower -= upper
-    lower *= down[:, None, None, None]
-    upper += lower
-    planes = np.empty((channels, len(top), len(left)), np.float32)
-    by_row = planes.transpose(1, 0, 2)
-    np.subtract(upper[:, 1], upper[:, 0], out=by_row)
-    by_row *= across
-    by_row += upper[:, 0]
+    planes = _interpolation()(pixels, (top, bottom, down), (left, right, across))
     planes[:, beyond] = planes[:, :, beside] = np.array(patch.fill)[:, None, None]
     return planes
 

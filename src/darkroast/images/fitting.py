@@ -59,7 +59,7 @@ class Preparation:
         (width, height), aligned = size, self.aligned_corners
         scaled, (left, top) = self.placement((pixels.shape[1], pixels.shape[0]), size)
         if scaled[0] * scaled[1] > 4 * width * height:  # of a thin picture, only the middle is made
-            planes = _interpolate(
+            planes = interpolate(
                 pixels,
                 taps(pixels.shape[0], scaled[1], aligned, range(top, top + height)),
                 taps(pixels.shape[1], scaled[0], aligned, range(left, left + width)),
@@ -119,10 +119,10 @@ def resize(pixels: Pixels, size: Size, *, aligned_corners: bool) -> Pixels:
     if size == (pixels.shape[1], pixels.shape[0]):
         return pixels.transpose(2, 0, 1).astype(np.float32, order="C")
     rows, columns = (taps(pixels.shape[axis], size[1 - axis], aligned_corners) for axis in (0, 1))
-    return _interpolate(pixels, rows, columns)
+    return interpolate(pixels, rows, columns)
 
 
-def _interpolate(pixels: Pixels, row_taps: Taps, column_taps: Taps) -> Pixels:
+def interpolate(pixels: Pixels, row_taps: Taps, column_taps: Taps) -> Pixels:
     (top, bottom, down), (left, right, across) = row_taps, column_taps
     size, channels = (len(left), len(top)), pixels.shape[2]
     flat, plane = pixels.reshape(len(pixels), -1), np.arange(channels)[:, None]

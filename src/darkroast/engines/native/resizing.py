@@ -1,13 +1,13 @@
-"""`images.fitting.resize` as a kernel, which gives the same bits in a third of the time."""
+"""`images.fitting.interpolate` as a kernel, which gives the same bits in a third of the time."""
 
 from functools import lru_cache
 
 import numpy as np
 
 from darkroast.engines.native.arguments import Struct
-from darkroast.engines.native.code import Bytes, Code, Floats, Int, Vector, Words
+from darkroast.engines.native.code import Bytes, Code, Floats, Vector, Words
 from darkroast.engines.native.executable import Executable
-from darkroast.engines.native.plan import CallerArray, Plan, round_up
+from darkroast.engines.native.plan import CallerArray, Plan, Region
 from darkroast.engines.native.target import Target, host
 from darkroast.images import fitting
 from darkroast.images.reading import Pixels
@@ -16,75 +16,90 @@ from darkroast.images.reading import Pixels
 def resize(
     pixels: Pixels, size: fitting.Size, *, aligned_corners: bool, target: Target | None = None
 ) -> Pixels:
-    target = target or host()
-    if not target or pixels.dtype != np.uint8 or min(pixels.shape[1], size[0]) < target.lanes:
-        return fitting.resize(pixels, size, aligned_corners=aligned_corners)
-    return _resizer(target, pixels.shape, *size, aligned_corners)({"pixels": pixels})["planes"]
+    rows, columns = (_taps(pixels.shape[axis], size[1 - axis], aligned_corners) for axis in (0, 1))
+    return interpolate(pixels, rows, columns, target)
+
+
+_taps = lru_cache(32)(fitting.taps)
+
+
+def interpolate(
+    pixels: Pixels, rows: fitting.Taps, columns: fitting.Taps, target: Target | None = None
+) -> Pixels:
+    target, (_, width, channels) = target or host(), pixels.shape
+    if not target or pixels.dtype != np.uint8 or min(width, len(columns[0])) < target.lanes:
+        return fitting.interpolate(pixels, rows, columns)
+    line, planes = width * channels, np.empty((channels, len(rows[0]), len(columns[0])), np.float32)
+    feeds = {"pixels": pixels, "planes": planes, "sizes": np.array([line, *planes.shape])}
+    for axis, (first, second, share), unit in ("row", rows, line), ("column", columns, channels):
+        feeds |= {
+            f"{axis} first": first * unit,
+            f"{axis} second": second * unit,
+            f"{axis} share": share,
+        }
+    _interpolator(target, 1 << line.bit_length())(feeds)
+    return planes
 
 
 @lru_cache(16)
-def _resizer(
-    target: Target, shape: tuple[int, ...], width: int, height: int, aligned_corners: bool
-) -> Executable:
-    def taps(length: int, count: int, unit: int) -> dict[str, object]:
-        first, second, share = fitting.taps(length, count, aligned_corners)
-        first, second = (indices.astype(np.int64) * unit for indices in (first, second))
-        return {"first": first, "second": second, "share": share}
+def _interpolator(target: Target, longest_line: int) -> Executable:
+    """One serves pictures of all sizes, as augmentation gives each a size of its own."""
+    plan = Plan(target, threads=1)
 
-    channels, line = shape[2], shape[1] * shape[2]
-    pixels, planes = CallerArray(shape, "uint8"), CallerArray((channels, height, width))
-    plan = Plan(target, threads=1, inputs={"pixels": pixels}, outputs={"planes": planes})
+    def slot(name: str, dtype: str) -> Region:
+        plan.inputs[name] = CallerArray((-1,), dtype)
+        return plan.inputs[name].slot
+
+    kinds = {"first": "int64", "second": "int64", "share": "float32"}
     plan.add(
-        _resize_row,
-        height,
-        round_up(line, target.lanes),
-        source=pixels.slot,
-        target=planes.slot,
-        line=line,
-        channels=channels,
-        width=width,
-        height=height,
-        rows=taps(shape[0], height, line),
-        columns=taps(shape[1], width, channels),
+        _interpolate,
+        1,
+        longest_line,
+        source=slot("pixels", "uint8"),
+        target=slot("planes", "float32"),
+        sizes=slot("sizes", "int64"),
+        slots=[
+            {key: slot(f"{axis} {key}", kind) for key, kind in kinds.items()}
+            for axis in ("row", "column")
+        ],
     )
     return Executable(plan)
 
 
-class _Taps(Struct):
+class _Slots(Struct):
     first: Words
     second: Words
-    share: Floats
+    share: Words
+
+    def taps(self) -> tuple[Words, Words, Floats]:
+        return (
+            self.first.pointer(0, Words),
+            self.second.pointer(0, Words),
+            self.share.pointer(0, Floats),
+        )
 
 
 def _between(a: Vector, b: Vector, share: Vector) -> Vector:
     return (b - a).unfused_multiply_add(share, a)
 
 
-def _resize_row(
-    code: Code,
-    source: Words,
-    target: Words,
-    line: Int,
-    channels: Int,
-    width: Int,
-    height: Int,
-    rows: _Taps,
-    columns: _Taps,
+def _interpolate(
+    code: Code, source: Words, target: Words, sizes: Words, slots: list[_Slots]
 ) -> None:
+    line, channels, height, width = (sizes.pointer(0, Words)[i] for i in range(4))
+    pixels, planes, lanes = source.pointer(0, Bytes), target.pointer(0, Floats), code.lanes
+    (tops, bottoms, downs), (lefts, rights, acrosses) = (axis.taps() for axis in slots)
     # The last vector of a line steps back, so that nothing is read or written past its end.
-    row, lanes = code.task, code.lanes
-    pixels, planes = source.pointer(0, Bytes), target.pointer(0, Floats)
-    top, bottom, down = rows.first[row], rows.second[row], (rows.share + row).load_broadcast()
-    for start in code.range(line, step=lanes):
-        at = start.at_most(line - lanes)
-        upper, lower = (pixels + top + at).load(), (pixels + bottom + at).load()
-        (code.scratch + at).store(_between(upper, lower, down))
-    for start in code.range(width, step=lanes):
-        x = start.at_most(width - lanes)
-        left, right = (
-            [side[x + lane] for lane in range(lanes)] for side in (columns.first, columns.second)
-        )
-        for channel in code.range(channels):
-            mixed, across = code.scratch + channel, (columns.share + x).load()
-            place = planes + (channel * height + row) * width + x
-            place.store(_between(mixed.gather(left), mixed.gather(right), across))
+    for row in code.range(height):
+        top, bottom, down = tops[row], bottoms[row], (downs + row).load_broadcast()
+        for start in code.range(line, step=lanes):
+            at = start.at_most(line - lanes)
+            upper, lower = (pixels + top + at).load(), (pixels + bottom + at).load()
+            (code.scratch + at).store(_between(upper, lower, down))
+        for start in code.range(width, step=lanes):
+            x = start.at_most(width - lanes)
+            left, right = ([side[x + lane] for lane in range(lanes)] for side in (lefts, rights))
+            for channel in code.range(channels):
+                mixed, across = code.scratch + channel, (acrosses + x).load()
+                place = planes + (channel * height + row) * width + x
+                place.store(_between(mixed.gather(left), mixed.gather(right), across))

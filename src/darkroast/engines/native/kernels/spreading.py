@@ -24,7 +24,8 @@ def spread(
     rows = ceil_div(target.height - corner[0], strides[0])
     lines = target.batch * rows
     block = plan.grain(lines, ceil_div(_LEAST_FLOATS, target.width * target.channels))
-    plan.for_channels(target.channels).add(
+    plan = plan.for_channels(target.channels)
+    plan.add(
         _spread,
         ceil_div(lines, block),
         piece=piece,

@@ -19,6 +19,7 @@ from darkroast.graph.core import Array
 
 ByChannel = Array | View  # with room for whole vectors
 _TOGETHER = 4  # pixels
+_AHEAD = 1024  # floats. The processor's own prefetching stops at the end of each small page.
 # The tasks depend on the map alone, so that the sums are the same on any number of threads.
 _TASK_FLOATS, _MOST_TASKS = 16_000, 48
 _MEAN, _FACTOR, _BIAS, _INVERSE, _OFFSET, _SLOPE, _FACTORS = range(7)
@@ -119,11 +120,19 @@ def _sweep(plan: Plan, view: View) -> dict[str, int]:
     return {"pixels": view.pixels, "tasks": tasks, "room": room}
 
 
+def _fetch_ahead(view: NHWC, pixels: Sequence[Int], channel: Int) -> None:
+    code = channel.code
+    for pixel in pixels[:: max(code.target.line // code.lanes // 2, 1)]:
+        (view.at(pixel, channel) + _AHEAD).prefetch()
+
+
 def _load(view: NHWC, pixels: Sequence[Int], channel: Int) -> Vector:
+    _fetch_ahead(view, pixels, channel)
     return channel.code.join([view.at(pixel, channel).load() for pixel in pixels])
 
 
 def _store(view: NHWC, pixels: Sequence[Int], channel: Int, values: Vector) -> None:
+    _fetch_ahead(view, pixels, channel)
     for pixel, part in zip(pixels, values.parts()):
         view.at(pixel, channel).store(part)
 
