@@ -25,7 +25,8 @@ from PIL import Image
 import darkroast
 from darkroast.network.timing import median_seconds
 
-PARTS = ("forward", "int8", "detect", "startup", "training", "lenet", "loss")
+PARTS = ("forward", "int8", "objects", "detect", "startup", "training", "lenet", "loss")
+WITH_CACHE = ("objects", "startup")
 
 
 def find(pattern):
@@ -128,6 +129,44 @@ def int8():
     for threads, rows in leads.items():
         own, peer = map(geometric_mean, zip(*rows))
         print(f"the large nets, {threads} threads: {own:.2f}x float32, {peer:.2f}x the best peer")
+
+
+def objects():
+    """A C program beside Python: a run, a whole process that runs once, and peak memory."""
+
+    def output(*command):
+        return subprocess.run(
+            command, cwd=scratch, capture_output=True, text=True, check=True
+        ).stdout
+
+    source = Path(__file__).resolve().with_name("run_object.c")
+    script = (
+        "import darkroast, numpy, sys; darkroast.load(*sys.argv[1:]).forward(numpy.load('x.npy'))"
+    )
+    for name in "yolo-fastest-1.1", "yolov4-tiny", "resnet50":
+        net, job = prepare(name)
+        export(job, scratch / "net.o")
+        output("cc", "-O2", "-I.", source, "net.o", "-lm", "-pthread", "-o", "run_object")
+        (x := np.load(job["input"])).tofile(scratch / "x.bin")
+        expected = np.concatenate([y.ravel() for y in net.forward(x).values()])
+        python = sys.executable, "-c", script, job["definition"], job["weights"]
+        starts = [
+            median_seconds(partial(output, *c), 3) for c in (("./run_object", "0", "1"), python)
+        ]
+        assert np.allclose(np.fromfile(scratch / "y.bin", np.float32), expected, 1e-3, 1e-3)
+        print(
+            f"{name}: C starts and runs once in {starts[0] / starts[1]:.3f} of Python's "
+            f"{starts[1]:.2f} s"
+        )
+        for threads in arguments.threads:
+            ours, theirs = [], []
+            for _ in range(arguments.rounds):
+                ours.append([*map(float, output("./run_object", str(threads), "20").split())])
+                own = job | {"threads": threads}
+                theirs.append(
+                    compete({"darkroast_forward": sys.executable}, own, 3)["darkroast_forward"]
+                )
+            show(f"{name}, {threads} threads", {"C": min(ours), "Python": min(theirs)})
 
 
 def detect():
@@ -259,5 +298,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         for part in arguments.parts:
-            os.environ["DARKROAST_CACHE"] = str(scratch / "cache") if part == "startup" else "off"
+            os.environ["DARKROAST_CACHE"] = str(scratch / "cache") if part in WITH_CACHE else "off"
             globals()[part]()

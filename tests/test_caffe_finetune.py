@@ -76,7 +76,8 @@ def test_an_ssd_learns_new_classes_and_opencv_agrees():
     if cv2.__version__ < "5":
         (theirs := cv2.dnn.readNetFromCaffe(*model)).setInput(x := net.prepare("set/images/1.png"))
         rows = [y.reshape(-1, 7) for y in (theirs.forward(), net.forward(x)["l18"])]
-        assert_close(*(own[np.argsort(-own[:, 2])[:3]] for own in rows), 1e-4)
+        assert_close(*(own[own[:, 2] > 0.5] for own in rows), 1e-4)
+        assert (rows[0][:, 2] > 0.5).any()
 
 
 def test_a_known_class_keeps_its_rows():

@@ -38,6 +38,8 @@ USES = {
     "anchors": "obj.data --count 2",
     "train": "short.cfg --data obj.data --seed 0 --workers 0 --threads 1 --test-interval 0",
     "finetune": f"{MODEL} --data obj.data --iterations 2 --batch 2 --workers 0 --threads 1",
+    "quantize": f"{MODEL} --data obj.data",
+    "prune": f"{MODEL} --data obj.data --flops .6 --iterations 2 --batch 2 --workers 0 --threads 1",
     "eval": f"{MODEL} --data obj.data --iou 0.05",
     "dump": f"{MODEL} images/0.png --out dumped --layers 0,2 --format npy",
     "diff": "ours theirs --model net.cfg --weights net.weights",
@@ -51,6 +53,7 @@ VALUES = {
     "check weights": "longer.weights",
     "classes": "1",
     "count": "3",
+    "cpu": "haswell",
     "data": "other.data",
     "device": "cuda:99",
     "devices": "9998,9999",
@@ -58,6 +61,7 @@ VALUES = {
     "digits": "3",
     "engine": "onnxruntime",
     "finetune names": "obj.names",
+    "flops": "0.3",
     "format": "bin",
     "heads": "logits",
     "height": "100",
@@ -70,6 +74,7 @@ VALUES = {
     "layers": "1",
     "level": "1",
     "max-batches": "77",
+    "max-drop": "1",
     "mean": "9,99,9",
     "minutes": "1",
     "model": "other.cfg",
@@ -80,6 +85,7 @@ VALUES = {
     "phase": "train",
     "precision": "bfloat16",
     "protocol": "voc07",
+    "quantize minutes": "0.01",
     "rate": "0.07",
     "reconnect": "1",
     "repeats": "3",
@@ -89,6 +95,7 @@ VALUES = {
     "seed": "5",
     "size": "64",
     "stage": "deploy",
+    "target": "aarch64-linux-gnu",
     "test-interval": "1",
     "threads": "3",
     "threshold": "0.6",
@@ -106,6 +113,8 @@ CASES = {
     "seed": {name: f"{short} --partial --seed 0" for name, short in FIRST_LAYERS.items()},
     "train partial": {"obj.data": "obj.data --weights longer.weights"},
     "finetune partial": {"net.weights": "longer.weights"},
+    "prune seed": {},
+    "quantize max-drop": {"obj.data": "images --max-drop 0"},
     "check data": {"obj.data": "--data obj.data"},
     "anchors data": {"obj.data": "--data obj.data"},
     "new data": {"--classes": "", "3": ""},
@@ -208,7 +217,8 @@ def effects(project, command, words):
         }
     # These leave a run's numbers as they are, by design.
     speed = [(call.args[0].threads, call.args[0].workers) for call in solver.call_args_list]
-    printed = re.sub(r"[\d.]+| ", "", outcome.out) if command == "time" else outcome.out
+    is_timed = command in ("time", "quantize")
+    printed = re.sub(r"[\d.]+| ", "", outcome.out) if is_timed else outcome.out
     return (outcome.status, printed, written, sorted(seen), speed), outcome.err
 
 

@@ -209,7 +209,9 @@ def test_an_export_keeps_the_metadata_and_outputs_of_version_1():
     shutil.copytree(Path(__file__).parent / "stored/onnx-1", "old")
     darkroast.load("old/net.cfg", "old/net.weights", names=["cat"]).save("net.onnx")
     old, new = map(onnxruntime.InferenceSession, ["old/net.onnx", "net.onnx"])
-    assert old.get_modelmeta().custom_metadata_map == new.get_modelmeta().custom_metadata_map
+    kept, stored = (model.get_modelmeta().custom_metadata_map for model in (new, old))
+    decoding = json.loads(Path("old/decoding.json").read_text())
+    assert json.loads(kept.pop("decoding")) == decoding and kept == stored
     names, feeds = (
         [y.name for y in old.get_outputs()],
         {old.get_inputs()[0].name: noise(1, 3, 4, 4)},

@@ -65,7 +65,7 @@ def test_winograd_keeps_the_gradients_of_a_5x5_layer(monkeypatch):
 
     def trained():
         solver = darkroast.Solver(
-            cfg(*layers, net="width=12 height=12 channels=3"), data=data, seed=0
+            cfg(*layers, net="width=12 height=12 channels=3"), data=data, seed=0, engine="torch"
         )
         solver.step(2)
         return np.concatenate([array.ravel() for array in solver.history])

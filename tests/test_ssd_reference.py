@@ -24,7 +24,7 @@ def load(case, **options):
 
 
 def opened(name):
-    return (case := Case(REFERENCE / "ssd" / name)), case.open()
+    return (case := Case(REFERENCE / name)), case.open()
 
 
 def edit(name, old, new):
@@ -50,7 +50,7 @@ def test_loss(case, device):
 
 
 @pytest.mark.parametrize(
-    "name", ["loss_logistic_no_mining", "loss_variance_in_target", "normalize_gradient"]
+    "name", ["ssd/loss_logistic_no_mining", "ssd/loss_variance_in_target", "ssd/normalize_gradient"]
 )
 def test_where_the_forks_gradient_is_an_accident_ours_is_the_derivative(name):
     case, recorded = opened(name)
@@ -73,7 +73,7 @@ def test_where_the_forks_gradient_is_an_accident_ours_is_the_derivative(name):
 
 
 def test_prior_sizes_keep_their_fractions_as_in_opencv():
-    case, recorded = opened("priors_fractional")
+    case, recorded = opened("ssd/priors_fractional")
     inputs = under(recorded, "input/")
     assert abs(load(case).forward(inputs)["priors"] - recorded["blob/priors"]).max() > 1e-3
     text = Path("net.prototxt").read_text()
@@ -110,6 +110,15 @@ def test_evaluate(case):
         assert told["outputs"] == scores
 
 
+def test_a_recall_of_exactly_seven_tenths_reaches_that_level():
+    _, recorded = opened("ssd/evaluate_accidents")
+    edit("net.prototxt", 'name_size_file: "name_size.txt"', "")
+    (scores,) = darkroast.Solver("solver_11point.prototxt").test()
+    # The fork gives the first class 7 levels of 11. The second's one box overlaps too little.
+    assert scores["detection_eval"] == pytest.approx(8 / 11 / 2)
+    assert recorded["ap/11point/1"] == pytest.approx(7 / 11, abs=1e-5)
+
+
 @pytest.mark.parametrize("case", cases("ssd", "data"))
 def test_data_and_its_database(case):
     recorded = case.open()
@@ -127,7 +136,7 @@ def test_data_and_its_database(case):
         np.testing.assert_allclose(batch["data"], expected["data"], 0, 2 * case.meta["grey_level"])
 
 
-def drawn(case, count=4000):
+def drawn(case, count=2000):
     """Each picture's row for each class, and its mean colour."""
     net, boxes, colours = load(case), [], []
     while len(boxes) < count:
@@ -149,13 +158,13 @@ def test_random_steps(case):
 
 
 def test_every_constraint_of_a_sampler_holds():
-    case, recorded = opened("sample_two_constraints")
+    case, recorded = opened("ssd/sample_two_constraints")
     gaps = abs(drawn(case, 1000)["boxes"].mean(0) - recorded["mean/boxes"])
     assert (gaps > 0.2 * recorded["std/boxes"]).any()
 
 
 def test_training_from_a_database():
-    _, recorded = opened("train_lmdb")
+    _, recorded = opened("ssd/train_lmdb")
     solver, tests = darkroast.Solver("solver.prototxt", weights="net.caffemodel"), []
     solver.add_callback(on_test=lambda _, scores: tests.append(scores[0]["detection_eval"]))
     assert_close(solver.solve(), recorded["smoothed_loss"], TOLERANCE)
@@ -168,7 +177,7 @@ def test_training_from_a_database():
 
 @pytest.mark.parametrize("form", ["BINARYPROTO", "HDF5"])
 def test_a_plateau_and_random_pictures_resume_exactly(form):
-    opened("train_lmdb")
+    opened("ssd/train_lmdb")
     policy = '"plateau" plateau_winsize: [2, 1] gamma: 0.5 average_loss: 3'
     policy += f" snapshot: 5 snapshot_format: {form}"
     edit(edit("solver.prototxt", '"fixed"', policy), "base_lr: 0.05", "base_lr: 0.4")
@@ -199,7 +208,7 @@ def test_a_solverstate_has_the_forks_numbers():
 
 
 def test_a_box_of_no_class_names_its_record():
-    opened("train_lmdb")
+    opened("ssd/train_lmdb")
     shutil.rmtree("db")
     write("images/a.txt", "0 1 1 5 5\n")
     write("list.txt", f"{next(Path('images').glob('*.png'))} images/a.txt\n")

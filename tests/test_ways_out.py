@@ -93,13 +93,19 @@ np.save("y.npy", [[y.detach().numpy() for y in form(x).values()][0] for form in 
 """
 
 
-@pytest.mark.parametrize("name", ["yolo", "ssd"])
-def test_the_module_stands_alone_and_goes_through_pytorchs_tools(name):
-    _, net = module_of(NETS[name]())
+def test_the_module_stands_alone_and_goes_through_pytorchs_tools():
+    _, net = module_of(NETS["yolo"]())
     np.save("x.npy", x := noise(*net.shapes[net.inputs[0]]))
     subprocess.run([sys.executable, "-c", CHECK], check=True)
     for y in np.load("y.npy"):
         assert_close(y, net.forward(x)[net.outputs[0]], 1e-5)
+
+
+def test_an_ssds_module_can_be_traced():
+    module, net = module_of(ssd())
+    x = noise(*net.shapes[net.inputs[0]])
+    y, *_ = torch.fx.symbolic_trace(module)(torch.tensor(x)).values()
+    assert_close(y.detach(), net.forward(x)[net.outputs[0]], 1e-5)
 
 
 @pytest.mark.parametrize("name", NETS)

@@ -389,12 +389,14 @@ def metadata(session: Session, options: ExportOptions) -> Mapping[str, Any]:
             "version": METADATA_VERSION,
             "heads": options.heads,
             "dialect": session.definition.dialect,
+        },
+        "decoding": {
             "input_shapes": list(declared_shapes(session).values()),
             "threshold": options.threshold if options.heads == "nms" else None,
+            "detectors": [
+                _described(h) for h in session.graph.heads if isinstance(h, BoxHead | RowsHead)
+            ],
         },
-        "detectors": [
-            _described(head) for head in session.graph.heads if isinstance(head, BoxHead | RowsHead)
-        ],
         "names": list(session.pictures.names or ()),
         "preprocessing": {
             "fit": preparation.fit,

@@ -44,8 +44,12 @@ class ExportedDefinition:
             self.dialect, self._kind = own["dialect"], one_of("heads", own["heads"], HEADS)
             self.names = [str(name) for name in json.loads(texts["names"])]
             self._preparation = _preparation(**json.loads(texts["preprocessing"]))
-            self._detectors = json.loads(texts.get("detectors", "[]"))
-            self._threshold, usual = own.get("threshold"), own.get("input_shapes", [None])[0]
+            decoding = json.loads(texts.get("decoding", "{}"))
+            self._detectors, self._threshold = (
+                decoding.get("detectors", []),
+                decoding.get("threshold"),
+            )
+            usual = decoding.get("input_shapes", [None])[0]
         self._content = model.SerializeToString()
         with files.parsing(path, "a model that ONNX Runtime runs", "convert it again"):
             self._session = open_session(self._content, session_options(EngineOptions()))

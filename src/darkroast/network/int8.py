@@ -42,9 +42,7 @@ def use_int8(session: Session, source: files.PathLike | Sequence[Picture]) -> No
 
 
 def with_table(session: Session, table: Quantisation | None) -> Session:
-    other = Session(session.definition, session.weights, replace(session.options, int8=table))
-    other.pictures = session.pictures
-    return other
+    return session.with_options(int8=table)
 
 
 def why_slower(session: Session) -> str | None:

@@ -70,6 +70,12 @@ class Session:
         self._compiled_version: int | None = weights.version
         self._file_version: int | None = None
 
+    def with_options(self, **changes: Any) -> Session:
+        """The same net and the same weights, run another way."""
+        other = Session(self.definition, self.weights, replace(self.options, **changes))
+        other.pictures = self.pictures
+        return other
+
     def graph_for(self, shapes: Shapes, *, training: bool = False, deltas: bool = False) -> Graph:
         """The graph for these inputs. The others keep their declared shapes.
 

@@ -163,9 +163,7 @@ class DarknetJob(Job):
     def test(self, iteration: int) -> events.Tested:
         if not self.test_sessions or not self.dataset:
             return events.Tested(iteration, [], [])
-        states, self.session.states = self.session.states, {}
-        try:
-            scores = score_dataset(self.session, self.dataset)
-            return events.Tested(iteration, [scores], [None], next(iter(scores.values())))
-        finally:
-            self.session.states = states
+        # A session of its own leaves the recurrent states alone, and frees its memory afterwards.
+        engine = "native" if self.engine.uses_kernels(self.session.graph) else "torch"
+        scores = score_dataset(self.session.with_options(engine=engine), self.dataset)
+        return events.Tested(iteration, [scores], [None], next(iter(scores.values())))

@@ -40,6 +40,11 @@ class TrainingEngine:
             return f"it works in float32, and the precision is {self._precision}"
         return native.unsupported_reason()
 
+    def uses_kernels(self, graph: Graph) -> bool:
+        flops = sum(graph.flops(node) for node in graph.nodes if node.op == "Conv")
+        pays = flops >= _LEAST_FLOPS if self._name == "auto" else self._name == "native"
+        return pays and not self._why_not_native()
+
     def interpreter(
         self, graph: Graph, wanted: Iterable[str], learning: Collection[str], *, observes: bool
     ) -> Interpreter:
@@ -48,9 +53,7 @@ class TrainingEngine:
             values += [port.value for layer in graph.layers for port in layer.outputs]
             return Interpreter(select(graph, values), self._device)
         graph = select(graph, values)
-        flops = sum(graph.flops(node) for node in graph.nodes if node.op == "Conv")
-        pays = flops >= _LEAST_FLOPS if self._name == "auto" else self._name == "native"
-        if pays and not self._why_not_native():
+        if self.uses_kernels(graph):
             return Interpreter(self._on_kernels(for_native_training(graph), learning), self._device)
         winograd = self._device.type == "cpu" and self._precision == "float32"
         return Interpreter(for_training(graph, winograd=winograd), self._device)
