@@ -31,9 +31,7 @@ def quantize(
         str, Option(metavar="PATH", help="Typical pictures, with or without their labels.")
     ],
     out: Annotated[str, Option(metavar="DIR", help="The folder for int8.json.")] = "quantized",
-    max_drop: Annotated[
-        float, Option(help="The mAP50, or the top-1, that may be lost.", min=0, max=1)
-    ] = 0.01,
+    max_drop: Annotated[float, Option(help="The mAP50, or the top-1, that may be lost.")] = 0.01,
     symmetric: Annotated[
         bool, Option("--symmetric", help="Centre every grid on 0, for TensorRT and most NPUs.")
     ] = False,
