@@ -115,6 +115,11 @@ def test_layers_that_are_worth_winograd_and_several_shards(other, monkeypatch):
     assert_same_gradients(regression(EVERY_KERNEL, batch=4, width=75, height=70))
 
 
+def test_a_5x5_layer_that_is_worth_winograd():
+    layers = [conv(20, 5), conv(50, 5), conv(3)]
+    assert_same_gradients(regression(layers, batch=16, width=16, height=16, channels=1))
+
+
 def test_large_maps_that_are_made_again():
     layers = [conv(32, 1, "batch_normalize=1"), *EVERY_KERNEL[1:2], "avgpool", conv(3)]
     assert_same_gradients(regression(layers, batch=2, width=140, height=140))

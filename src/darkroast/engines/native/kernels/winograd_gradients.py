@@ -37,7 +37,7 @@ def choose(plan: Plan, convolution: Convolution) -> Form | None:
     target, (outputs, inputs) = convolution.target, convolution.filters.weights.shape[:2]
     shapes = {(w.size, w.stride, w.dilation) for w in convolution.windows}
     forms = [
-        form for form in FORMS if shapes == {(form.r, 1, 1)} and form.stride == 1 and form.n <= 6
+        form for form in FORMS if shapes == {(form.r, 1, 1)} and form.stride == 1 and form.m <= 4
     ]
     if convolution.groups > 1 or convolution.planes or not forms:
         return None
