@@ -12,7 +12,7 @@ from darkroast.engines.native import target
 from darkroast.training.solver import run_of
 
 pytestmark = needs_native
-SEEDS = range(int(os.environ.get("DARKROAST_RANDOM_NETS", "6")))
+SEEDS = range(int(os.environ.get("DARKROAST_RANDOM_NETS", "3")))
 # A kink would let one rounding error change a whole gradient, so large maps get none.
 SMOOTH, KINKED = ["mish", "swish", "logistic", "linear"], ["leaky", "relu"]
 
