@@ -1,6 +1,6 @@
 """Faster forms of activations. Opset 17 spells Mish as three nodes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from darkroast.graph import emit
@@ -33,18 +33,23 @@ def cheapen_mish(graph: Graph) -> Graph:
     return _replace_mish(graph, mish)
 
 
+def _operands(made_by: Mapping[str, Node], value: str, *ops: str) -> tuple[str, ...]:
+    """Go up from `value` through these operators, by first operands, and give the last one's."""
+    operands: tuple[str, ...] = (value,)
+    for op in ops:
+        node = made_by.get(operands[0])
+        operands = node.inputs if node and node.op == op else ("", "")
+    return operands
+
+
 def _replace_mish(graph: Graph, form: Callable[[Value], Value]) -> Graph:
     made_by = producers(graph)
-
-    def argument(value: str, op: str) -> str:
-        node = made_by.get(value)
-        return node.inputs[0] if node and node.op == op else ""
 
     def rule(net: Builder, node: Node) -> Value | None:
         if node.op != "Mul":
             return None
         x, gate = made_by[node.outputs[0]].inputs
-        is_mish = argument(argument(gate, "Tanh"), "Softplus") == x
+        is_mish = _operands(made_by, gate, "Tanh", "Softplus")[0] == x
         return form(net.value(node.inputs[0])) if is_mish else None
 
     return rewrite(graph, rule)
@@ -74,19 +79,15 @@ def fuse_gates(graph: Graph) -> Graph:
     """One node for a swish and one for a dropout, which kernels then need not store."""
     made_by = producers(graph)
 
-    def operands(value: str, op: str) -> tuple[str, ...]:
-        node = made_by.get(value)
-        return node.inputs if node and node.op == op else ("", "")
-
     def rule(net: Builder, node: Node) -> Value | None:
         if node.op != "Mul":
             return None
         x, gate = made_by[node.outputs[0]].inputs
-        if operands(gate, "Sigmoid")[0] == x:
+        if _operands(made_by, gate, "Sigmoid")[0] == x:
             return emit.unary("Swish", net.value(node.inputs[0]))
-        noise, least = operands(operands(operands(gate, "Div")[0], "Cast")[0], "GreaterOrEqual")
+        noise, least = _operands(made_by, gate, "Div", "Cast", "GreaterOrEqual")
         if (
-            operands(noise, "Uniform")[0] == x
+            _operands(made_by, noise, "Uniform")[0] == x
             and graph.shape(noise) == graph.shape(x)
             and least in graph.constants
         ):

@@ -1,7 +1,7 @@
 """Which nodes the kernels cover, and the stages in which they take turns with ONNX Runtime."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from darkroast.engines.native.kernels.epilogue import OPERATIONS
 from darkroast.graph.core import Graph, Node
@@ -41,6 +41,11 @@ def take_turns(
         turns.setdefault(level, []).append(node)
         levels |= dict.fromkeys(node.outputs, level)
     return turns
+
+
+def leaving(made: Collection[str], uses: Mapping[str, list[Node | None]]) -> list[str]:
+    """Of the values that a stage makes, those that are read outside it."""
+    return [x for x in made if any(not r or r.outputs[0] not in made for r in uses[x])]
 
 
 def _has_kernel(graph: Graph, node: Node, its_readers: Sequence[Node | None]) -> bool:

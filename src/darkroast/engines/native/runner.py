@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from darkroast.engines import EngineOptions, Runner
 from darkroast.engines.cores import fast_cores
-from darkroast.engines.native.coverage import native_stages
+from darkroast.engines.native.coverage import leaving, native_stages
 from darkroast.engines.native.executable import Executable
 from darkroast.engines.native.lowering import FEW_CHANNELS, lower
 from darkroast.engines.native.plan import Plan
@@ -50,8 +50,7 @@ def _stages(graph: Graph) -> Iterator[Stage]:
         made = dict.fromkeys(name for node in nodes for name in node.outputs)
         needed = (name for node in nodes for name in node.reads() if name not in graph.constants)
         yield from stage([name for name in needed if name not in made], is_native=False)
-        leaving = [x for x in made if any(not r or r.outputs[0] not in made for r in uses[x])]
-        yield from stage(leaving, is_native=True)
+        yield from stage(leaving(made, uses), is_native=True)
     yield from stage(list(graph.outputs.values()), is_native=False)
 
 

@@ -176,7 +176,7 @@ def depthwise(plan: Plan, convolution: Convolution, gradient: View, of_weights: 
         source=source,
         gradient=gradient,
         windows=convolution.windows,
-        zeros=plan.zeros(round_up(source.width * source.pitch, 1)),
+        zeros=plan.zeros(source.width * source.pitch),
         sums=sums,
         bands=bands,
         interior=[left, right],

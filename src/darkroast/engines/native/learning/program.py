@@ -37,12 +37,13 @@ class Program:
             if isinstance(turn, Stage):
                 lowered = StageLowering(self.plan, coverage, turn, values, gradients)
                 passes[len(passes) // 2 : len(passes) // 2] = lowered.forward, lowered.backward
-            self.turns.append(
-                (turn, lowered.forward, lowered.backward) if isinstance(turn, Stage) else turn
-            )
+                self.turns.append((turn, lowered.forward, lowered.backward))
+            else:
+                self.turns.append(turn)
         self.passes = passes
         self.scratch = scratch_for([step for each in passes for step in each.steps], threads)
         self.layout = sharing([used for each in passes for used in _moments(each)], self.scratch)
+        self.size = size_of(self.layout)
 
 
 def _moments(each: Pass) -> Iterator[list[Region]]:
@@ -85,9 +86,9 @@ class Workspace:
         self._last: Bound | None = None
 
     def enter(self, program: Program) -> Bound:
-        if (size := size_of(program.layout)) > len(self._memory):
+        if program.size > len(self._memory):
             self._bound.clear()
-            self._memory, self._last = mapped(size), None
+            self._memory, self._last = mapped(program.size), None
         if program not in self._bound:
             self._bound[program] = Bound(program, self._memory)
         elif self._bound[program] is not self._last:

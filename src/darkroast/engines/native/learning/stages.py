@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from darkroast.engines.native.coverage import POOLS, is_map, take_turns
+from darkroast.engines.native.coverage import POOLS, is_map, leaving, take_turns
 from darkroast.engines.native.kernels.filter_gradients import WIDEST_RUN
 from darkroast.engines.native.kernels.sliding import fits
 from darkroast.engines.native.kernels.units import ACTIVATIONS
@@ -49,7 +49,7 @@ class Coverage:
         return Stage(
             list(self._groups(nodes)),
             [x for x in reads if not (x in made or x in graph.params or x in graph.constants)],
-            [x for x in made if any(not r or r.outputs[0] not in made for r in self.uses[x])],
+            leaving(made, self.uses),
         )
 
     def _groups(self, nodes: Sequence[Node]) -> Iterator[list[Node]]:
